@@ -1,0 +1,205 @@
+"""A GGUF header parser whose time and memory are bounded, whatever the file declares."""
+
+import mmap
+import os
+import struct
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, GGUFValueType
+
+from nopal.errors import ModelError
+from nopal.files.tensor import Shard, Tensor
+
+MAX_HEADER_BYTES = 48 << 20
+MAX_KEYS = 16_384
+MAX_TENSORS = 32_768
+MAX_STRINGS = 1_200_000  # in all arrays together: a vocabulary and its merges
+MAX_TEXT_BYTES = 24 << 20
+MAX_NESTED_ARRAYS = 16_384
+MAX_NESTING = 4
+MAX_NAME_BYTES = 1024
+MAX_DIMENSIONS = 4
+MAX_EXTENT = 1 << 24
+MAX_ALIGNMENT = 1 << 20
+
+_SCALARS: dict[int, str] = {
+    GGUFValueType.UINT8: "<B",
+    GGUFValueType.INT8: "<b",
+    GGUFValueType.UINT16: "<H",
+    GGUFValueType.INT16: "<h",
+    GGUFValueType.UINT32: "<I",
+    GGUFValueType.INT32: "<i",
+    GGUFValueType.UINT64: "<Q",
+    GGUFValueType.INT64: "<q",
+    GGUFValueType.FLOAT32: "<f",
+    GGUFValueType.FLOAT64: "<d",
+    GGUFValueType.BOOL: "<?",
+}
+
+
+def read_header(shard: Shard) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    """Return the metadata and the tensors of one file."""
+    size = os.fstat(shard.descriptor).st_size
+    start = shard.read(0, min(size, 256)).tobytes()
+    if not start.startswith(b"GGUF"):
+        raise ModelError(f"{shard.path} {_what_it_is(start)}")
+    try:
+        data = mmap.mmap(shard.descriptor, min(size, MAX_HEADER_BYTES), access=mmap.ACCESS_READ)
+    except (OSError, ValueError) as error:
+        raise ModelError(f"cannot map {shard.path}: {error}") from error
+    with data:
+        return _Parser(shard, data, size).header()
+
+
+def _what_it_is(start: bytes) -> str:
+    if not start:
+        return "is empty; download it again"
+    if b"GGUF".startswith(start):
+        return "is cut short; download it again"
+    if start.startswith(b"version https://git-lfs"):
+        return "is a Git LFS pointer, not the model; run `git lfs pull`"
+    if start.lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"<"):
+        return "is a saved web page, not the model; use the page's download link"
+    if start[:4] in (b"lmgg", b"fmgg", b"tjgg", b"algg"):
+        return "is in the old GGML format; get a GGUF file of this model"
+    if start[8:10] == b'{"':
+        return "is a safetensors file; give the folder that holds it and its config.json"
+    return f"is not a GGUF file: it starts with {start[:8]!r}"
+
+
+class _Parser:
+    def __init__(self, shard: Shard, data: mmap.mmap, file_size: int) -> None:
+        self.shard = shard
+        self.data = data
+        self.file_size = file_size
+        self.at = 4
+        self.strings = 0
+        self.text_bytes = 0
+        self.arrays = 0
+
+    def header(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
+        version = self.scalar("<I")
+        if version in (2 << 24, 3 << 24):
+            raise self.error("is big-endian; get the little-endian file")
+        if version not in (2, 3):
+            raise self.error(f"has GGUF version {version}; versions 2 and 3 are supported")
+        tensor_count = self.bounded(self.scalar("<Q"), MAX_TENSORS, "tensors")
+        key_count = self.bounded(self.scalar("<Q"), MAX_KEYS, "metadata keys")
+        metadata: dict[str, Any] = {}
+        for _ in range(key_count):
+            key = self.name()
+            if key in metadata:
+                raise self.error(f"has the key {key!r} twice")
+            metadata[key] = self.value(self.scalar("<I"), depth=0)
+        entries = [self.tensor_entry() for _ in range(tensor_count)]
+        return metadata, self.place(entries, metadata.get("general.alignment", 32))
+
+    def error(self, problem: str) -> ModelError:
+        return ModelError(f"{self.shard.path} {problem}")
+
+    def bounded(self, count: int, limit: int, what: str) -> int:
+        if count > limit:
+            raise self.error(f"declares {count} {what}; the limit is {limit}")
+        return count
+
+    def advance(self, size: int) -> int:
+        """Step over `size` bytes, and return where they start."""
+        start, self.at = self.at, self.at + size
+        if self.at > self.file_size:
+            raise self.error(
+                f"is cut short or corrupt: its header runs to byte {self.at}, but it has "
+                f"{self.file_size} bytes; download it again"
+            )
+        self.bounded(self.at, MAX_HEADER_BYTES, "bytes of header")
+        return start
+
+    def scalar(self, code: str) -> Any:
+        return struct.unpack_from(code, self.data, self.advance(struct.calcsize(code)))[0]
+
+    def name(self) -> str:
+        return self.text(self.bounded(self.scalar("<Q"), MAX_NAME_BYTES, "bytes in one name"))
+
+    def text(self, size: int) -> str:
+        start = self.advance(size)
+        self.text_bytes = self.bounded(self.text_bytes + size, MAX_TEXT_BYTES, "bytes of text")
+        return self.data[start : self.at].decode(errors="replace")
+
+    def value(self, kind: int, depth: int) -> Any:
+        if kind in _SCALARS:
+            return self.scalar(_SCALARS[kind])
+        if kind == GGUFValueType.STRING:
+            return self.text(self.scalar("<Q"))
+        if kind == GGUFValueType.ARRAY:
+            return self.array(self.bounded(depth + 1, MAX_NESTING, "levels of nested arrays"))
+        raise self.error(f"has a metadata value of unknown type {kind}")
+
+    def array(self, depth: int) -> Any:
+        kind, count = self.scalar("<I"), self.scalar("<Q")
+        if kind in _SCALARS:
+            start = self.advance(count * struct.calcsize(_SCALARS[kind]))
+            return np.frombuffer(self.data[start : self.at], _SCALARS[kind])
+        if kind == GGUFValueType.STRING:
+            self.strings = self.bounded(self.strings + count, MAX_STRINGS, "strings")
+            return self.texts(count)
+        self.arrays = self.bounded(self.arrays + count, MAX_NESTED_ARRAYS, "nested arrays")
+        return tuple(self.value(kind, depth) for _ in range(count))
+
+    def texts(self, count: int) -> tuple[str, ...]:
+        """Read an array of strings. Vocabularies make this the one loop that must be quick."""
+        data, at, length_at = self.data, self.at, struct.Struct("<Q").unpack_from
+        end = min(len(data), at + 8 * count + MAX_TEXT_BYTES - self.text_bytes)
+        found: list[str] = []
+        while len(found) < count and at + 8 <= end:
+            stop = at + 8 + length_at(data, at)[0]
+            if stop > end:
+                break
+            found.append(data[at + 8 : stop].decode("utf-8", "replace"))
+            at = stop
+        self.text_bytes += at - self.at - 8 * len(found)
+        self.at = at
+        # Whatever stopped the loop early, the careful reader names it.
+        found.extend(self.text(self.scalar("<Q")) for _ in range(count - len(found)))
+        return tuple(found)
+
+    def tensor_entry(self) -> tuple[str, tuple[int, ...], GGMLQuantizationType, int]:
+        name = self.name()
+        rank = self.bounded(self.scalar("<I"), MAX_DIMENSIONS, f"dimensions for {name!r}")
+        shape = tuple(self.scalar("<Q") for _ in range(rank))[::-1] or (1,)
+        if not all(0 < extent <= MAX_EXTENT for extent in shape):
+            raise self.error(f"gives {name!r} the shape {shape}; an extent is 1 to {MAX_EXTENT}")
+        code = self.scalar("<I")
+        if code not in GGML_QUANT_SIZES:
+            raise self.error(f"gives {name!r} the unknown or withdrawn tensor type {code}")
+        kind = GGMLQuantizationType(code)
+        if shape[-1] % GGML_QUANT_SIZES[kind][0]:
+            raise self.error(f"gives {name!r} rows of {shape[-1]}: not whole {kind.name} blocks")
+        return name, shape, kind, self.scalar("<Q")
+
+    def place(
+        self, entries: list[tuple[str, tuple[int, ...], GGMLQuantizationType, int]], alignment: Any
+    ) -> dict[str, Tensor]:
+        """Check that each tensor has its own aligned bytes inside the file."""
+        if type(alignment) is not int or alignment not in range(1, MAX_ALIGNMENT + 1):
+            raise self.error(f"has a general.alignment that is not 1 to {MAX_ALIGNMENT}")
+        base = -(-self.at // alignment) * alignment
+        tensors: dict[str, Tensor] = {}
+        spans = []
+        for name, shape, kind, offset in entries:
+            if name in tensors:
+                raise self.error(f"has the tensor {name!r} twice")
+            if offset % alignment:
+                raise self.error(f"has the tensor {name!r} misaligned, at offset {offset}")
+            tensors[name] = Tensor(name, shape, kind, self.shard, base + offset)
+            spans.append((base + offset, base + offset + tensors[name].nbytes, name))
+        spans.sort()
+        for (_, end, first), (start, _, second) in pairwise(spans):
+            if end > start:
+                raise self.error(f"has overlapping tensors: {first!r} and {second!r}")
+        if spans and spans[-1][1] > self.file_size:
+            raise self.error(
+                f"is cut short: its tensors need {spans[-1][1]} bytes, but it has "
+                f"{self.file_size}; download it again"
+            )
+        return tensors

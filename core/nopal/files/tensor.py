@@ -1,0 +1,82 @@
+"""A tensor in a GGUF file, read on demand."""
+
+import os
+import weakref
+from dataclasses import dataclass, field, replace
+from math import prod
+from pathlib import Path
+
+import numpy as np
+from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, quants
+from numpy.typing import NDArray
+
+from nopal.errors import ModelError
+
+
+class Shard:
+    """One open file.
+
+    Tensor data is read with pread rather than through a mapping, so a file that shrinks under
+    us gives an error instead of SIGBUS.
+    """
+
+    def __init__(self, path: Path, descriptor: int) -> None:
+        self.path = path
+        self.descriptor = descriptor
+        self.close = weakref.finalize(self, os.close, descriptor)
+
+    def read(self, offset: int, size: int) -> NDArray[np.uint8]:
+        if not self.close.alive:
+            raise ModelError(f"{self.path} has been closed")
+        data = np.empty(size, np.uint8)
+        done = 0
+        while done < size:
+            try:
+                count = os.preadv(self.descriptor, [data[done:].data], offset + done)
+            except OSError as error:
+                raise ModelError(f"cannot read {self.path}: {error.strerror}") from error
+            if count == 0:
+                raise ModelError(f"{self.path} was cut short while it was open")
+            done += count
+        return data
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """A named array, or a range of its rows. `shape` is in numpy's order: (rows, columns)."""
+
+    name: str
+    shape: tuple[int, ...]
+    type: GGMLQuantizationType
+    _shard: Shard = field(repr=False)
+    _offset: int = field(repr=False)
+
+    @property
+    def nbytes(self) -> int:
+        values, size = GGML_QUANT_SIZES[self.type]
+        return prod(self.shape) // values * size
+
+    def rows(self, start: int, stop: int) -> "Tensor":
+        """A view of rows start to stop, or of those values of a vector. Nothing is read."""
+        values = GGML_QUANT_SIZES[self.type][0]
+        row = prod(self.shape[1:])
+        if not 0 <= start < stop <= self.shape[0] or start * row % values or stop * row % values:
+            raise ModelError(f"{self.name} has shape {self.shape}, so no rows {start} to {stop}")
+        skipped = replace(self, shape=(start, *self.shape[1:])).nbytes
+        return replace(self, shape=(stop - start, *self.shape[1:]), _offset=self._offset + skipped)
+
+    def raw(self) -> NDArray[np.uint8]:
+        """The bytes as the file stores them."""
+        return self._shard.read(self._offset, self.nbytes)
+
+    def array(self) -> NDArray[np.float32]:
+        """The values, dequantized."""
+        try:
+            with np.errstate(all="ignore"):
+                values = quants.dequantize(self.raw().reshape(*self.shape[:-1], -1), self.type)
+        except NotImplementedError:
+            raise ModelError(
+                f"{self.name} has type {self.type.name}, which cannot be dequantized; "
+                "use another quantization of this model"
+            ) from None
+        return np.ascontiguousarray(values, np.float32)

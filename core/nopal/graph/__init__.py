@@ -1,0 +1,1 @@
+"""The graph that plugins build, and its numpy interpreter."""
