@@ -1,0 +1,1 @@
+"""The plugin system: hook specs, the default decoder, discovery and graph building."""

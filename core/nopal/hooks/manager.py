@@ -1,0 +1,99 @@
+"""Choose the plugins for a file, and call their hooks in order of precedence."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import pluggy
+
+from nopal.errors import InputError, ModelError, NopalError, PluginError
+from nopal.files import ModelFile
+from nopal.hooks import defaults, registry, specs
+from nopal.hooks.guard import guarded
+from nopal.hooks.registry import Plugin
+
+
+class Hooks:
+    """The hooks of one model. `answers` lists, for each hook, the plugins that have answered."""
+
+    def __init__(self, architecture: Plugin | None, extensions: Sequence[object] = ()) -> None:
+        if isinstance(extensions, str) or not isinstance(extensions, Sequence):
+            raise InputError(f"plugins must be a list of names or modules, not {extensions!r}")
+        self.architecture = architecture
+        self.answers: dict[str, list[str]] = {}
+        self._manager = pluggy.PluginManager("nopal")
+        self._manager.add_hookspecs(specs)
+        answers = self.answers
+
+        def observe(name: str, hook: str) -> None:
+            if name not in answers.setdefault(hook, []):
+                answers[hook].append(name)
+
+        for plugin in (
+            Plugin("core", module=defaults),
+            *(registry.lineage(architecture) if architecture else ()),
+            *(registry.find(extension, registry.EXTENSIONS) for extension in extensions),
+        ):
+            try:
+                self._manager.register(guarded(plugin.name, plugin.module, observe))
+            except pluggy.PluginValidationError as error:
+                raise PluginError(f"plugin {plugin.name!r}: {error}") from error
+
+    def call(self, hook: str, **arguments: Any) -> Any:
+        return getattr(self._manager.hook, hook)(**arguments)
+
+    def merged(self, hook: str, **arguments: Any) -> Mapping[str, Any]:
+        answers = reversed(self.call(hook, **arguments))
+        return {key: value for answer in answers for key, value in answer.items()}
+
+
+def claimant(file: ModelFile, arch: object = None) -> Plugin | None:
+    """The architecture that `arch` names, or else the most specific one that claims the file."""
+    return _match(file, arch)[0]
+
+
+def hooks_for(file: ModelFile, arch: object = None, plugins: Sequence[object] = ()) -> Hooks:
+    """The hooks that run this file. It is an error if no architecture claims it."""
+    chosen, failures = _match(file, arch)
+    if chosen is None:
+        known = ", ".join(plugin.name for plugin in registry.installed() if not plugin.error)
+        raise ModelError(
+            f"no plugin claims {file.path}, whose architecture is {file.architecture!r} "
+            f"(installed: {known or 'none'}). Install a plugin for it, or start one with "
+            f"`nopal new-plugin`{''.join(f'. Not asked: {failure}' for failure in failures)}"
+        )
+    return Hooks(chosen, plugins)
+
+
+def _match(file: ModelFile, arch: object) -> tuple[Plugin | None, list[str]]:
+    """The claimant, and what went wrong with the plugins that could not say."""
+    if arch is not None:
+        return registry.find(arch, registry.ARCHITECTURES), []
+    file.get("general.architecture", str)  # its lack is the file's fault, not each plugin's
+    claimants, failures = [], []
+    for plugin in registry.installed():
+        try:
+            if plugin.error:
+                failures.append(f"{plugin.name} ({plugin.error})")
+            elif _claims(plugin, file):
+                claimants.append(plugin)
+        except NopalError as error:
+            failures.append(f"{plugin.name} ({error})")
+    extended = {base.name for plugin in claimants for base in registry.lineage(plugin)[:-1]}
+    claimants = [plugin for plugin in claimants if plugin.name not in extended]
+    if len(claimants) > 1:
+        names = " and ".join(f"{plugin.name!r} ({plugin.package})" for plugin in claimants)
+        raise PluginError(
+            f"the hook 'claims' of plugins {names} each accept {file.path}; "
+            "choose one with --arch, or arch= in the library"
+        )
+    return next(iter(claimants), None), failures
+
+
+def _claims(plugin: Plugin, file: ModelFile) -> bool:
+    manager = pluggy.PluginManager("nopal")
+    manager.add_hookspecs(specs)
+    try:
+        manager.register(guarded(plugin.name, plugin.module))
+    except pluggy.PluginValidationError as error:
+        raise PluginError(str(error)) from error
+    return bool(manager.hook.claims(file=file))

@@ -1,0 +1,69 @@
+"""Ask the hooks for a model's whole graph."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from nopal.errors import ModelError
+from nopal.files import ModelFile
+from nopal.graph import values
+from nopal.graph.config import Config
+from nopal.graph.values import Value
+from nopal.hooks.manager import Hooks
+from nopal.hooks.scopes import Build, Layer, Scope, Stage
+
+
+@dataclass(frozen=True)
+class Network:
+    """A graph. `stages` names the values that passed between hooks, in the order they are made."""
+
+    config: Config
+    logits: Value
+    stages: Mapping[Stage, Value]
+
+    @property
+    def hidden(self) -> Value:
+        """The final hidden state: what the output head is applied to."""
+        value = self.logits
+        while value.inputs and not isinstance(value, values.Linear):
+            value = value.inputs[0]
+        return value.inputs[0] if value.inputs else value
+
+
+def build_network(file: ModelFile, hooks: Hooks) -> Network:
+    """Build and check the graph. No weight matrix is read."""
+    config: Config = hooks.call("load_config", file=file)
+    names = hooks.merged("tensor_names")
+    fused = hooks.merged("fused_weights", config=config, file=file)
+    build = Build(file, config, names, fused, hooks.call, hooks.answers)
+    model = Scope(build)
+    x = model._answer("embed", config.hidden, model=model)
+    for index in range(config.layers):
+        layer = Layer(build, index)
+        x = layer._answer("block", config.hidden, x=x, layer=layer)
+    logits = model._answer("logits", config.vocab, x=x, model=model)
+    _check_all_used(build, hooks)
+    for value in values.ordered([logits]):
+        if isinstance(value, values.Embed) and value.weight.shape[0] < config.vocab:
+            raise ModelError(
+                f"the tensor {value.weight.name} has {value.weight.shape[0]} rows, but the "
+                f"vocabulary has {config.vocab} tokens"
+            )
+    return Network(config, logits, build.stages)
+
+
+def _check_all_used(build: Build, hooks: Hooks) -> None:
+    unused = []
+    for name, tensor in build.file.tensors.items():
+        reached = 0
+        for rows in sorted(build.used.get(name, ()), key=lambda rows: rows.start):
+            if rows.start <= reached:
+                reached = max(reached, rows.stop)
+        if reached < tensor.shape[0]:
+            unused.append(f"{name} from row {reached}" if name in build.used else name)
+    if unused:
+        more = f" and {len(unused) - 3} more" if len(unused) > 3 else ""
+        plugin = hooks.architecture.name if hooks.architecture else "core"
+        raise ModelError(
+            f"{build.file.path} has tensors that plugin {plugin!r} does not use, so its results "
+            f"would be wrong: {', '.join(unused[:3])}{more}"
+        )

@@ -1,0 +1,136 @@
+"""Find the installed plugins. One that is broken is recorded, and never stops the others."""
+
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from importlib import metadata
+
+from nopal.errors import PluginError
+from nopal.hooks.guard import guarded
+from nopal.hooks.specs import Architecture
+
+ARCHITECTURES = "nopal.architectures"
+EXTENSIONS = "nopal.extensions"
+
+
+@dataclass(frozen=True)
+class Plugin:
+    """A plugin's module, or in `error` the reason why it cannot be used."""
+
+    name: str
+    package: str = ""
+    version: str = ""
+    module: object = None
+    architecture: Architecture | None = None
+    error: str = ""
+
+
+_lock = threading.RLock()
+_found: dict[str, tuple[Plugin, ...]] = {}
+
+
+def installed(group: str = ARCHITECTURES) -> tuple[Plugin, ...]:
+    """The plugins of an entry-point group, by name, those that failed included."""
+    if group not in _found:
+        with _lock:
+            if group not in _found:
+                plugins = _settle_names([_load(e) for e in metadata.entry_points(group=group)])
+                _found[group] = tuple(_check_base(plugin, plugins) for plugin in plugins)
+    return _found[group]
+
+
+def find(wanted: object, group: str) -> Plugin:
+    """The plugin with this name, or the one that this module or object is."""
+    if not isinstance(wanted, str):
+        name = getattr(wanted, "__name__", type(wanted).__name__)
+        return _examine(Plugin(name, module=wanted), group)
+    if group == EXTENSIONS:  # import only the one that was asked for
+        entries = metadata.entry_points(group=group)
+        named = _settle_names([_load(entry) for entry in entries.select(name=wanted)])
+        known = sorted(entries.names)
+    else:
+        named = [plugin for plugin in installed(group) if plugin.name == wanted]
+        known = [plugin.name for plugin in installed(group) if not plugin.error]
+    for plugin in named:
+        if not plugin.error:
+            return plugin
+    if named:
+        raise PluginError(f"plugin {wanted!r} failed to load: {named[0].error}")
+    kind = "extension" if group == EXTENSIONS else "architecture"
+    raise PluginError(f"no {kind} is named {wanted!r}; installed: {', '.join(known) or 'none'}")
+
+
+def lineage(plugin: Plugin, among: Sequence[Plugin] | None = None) -> list[Plugin]:
+    """The architectures that this one extends, base first, and then itself."""
+    usable = {p.name: p for p in (installed() if among is None else among) if not p.error}
+    line = [plugin]
+    while line[0].architecture is not None and (base := line[0].architecture.extends):
+        if base in (p.name for p in line):
+            raise PluginError(f"plugin {plugin.name!r} extends {base!r} in a circle")
+        if base not in usable:
+            raise PluginError(f"plugin {plugin.name!r} extends {base!r}, which is not available")
+        line.insert(0, usable[base])
+    return line
+
+
+def alias(name: str) -> str | None:
+    """The repo that an alias stands for, or None if no plugin has registered it."""
+    offers = {
+        plugin.architecture.aliases[name]: plugin
+        for plugin in _preferred([p for p in installed() if name in _aliases(p)])
+        if plugin.architecture is not None
+    }
+    if len(offers) > 1:
+        choices = ", ".join(f"{target} (plugin {p.name!r})" for target, p in offers.items())
+        raise PluginError(f"the alias {name!r} is ambiguous; name one of {choices}")
+    return next(iter(offers), None)
+
+
+def _aliases(plugin: Plugin) -> Sequence[str]:
+    return () if plugin.error or plugin.architecture is None else list(plugin.architecture.aliases)
+
+
+def _preferred(rivals: list[Plugin]) -> list[Plugin]:
+    """Installing a package must not take a name from the plugins that ship with Nopal."""
+    return [plugin for plugin in rivals if plugin.package == "nopal"] or rivals
+
+
+def _load(entry: metadata.EntryPoint) -> Plugin:
+    package, version = (entry.dist.name, entry.dist.version) if entry.dist else ("", "")
+    plugin = Plugin(entry.name, package, version)
+    try:
+        return _examine(replace(plugin, module=entry.load()), entry.group)
+    except PluginError as error:
+        return replace(plugin, error=str(error))
+    except (Exception, SystemExit) as error:
+        return replace(plugin, error=f"importing {entry.value} raised {error!r}")
+
+
+def _examine(plugin: Plugin, group: str) -> Plugin:
+    hooks = guarded(plugin.name, plugin.module)
+    if group == EXTENSIONS:
+        return plugin
+    identity = hooks.architecture() if hasattr(hooks, "architecture") else None
+    if identity is None:
+        raise PluginError(f"plugin {plugin.name!r} needs the hook 'architecture'")
+    return replace(plugin, name=identity.name, architecture=identity)
+
+
+def _settle_names(plugins: list[Plugin]) -> list[Plugin]:
+    """Fail the plugins that share a name, so that discovery order never picks one."""
+    settled = []
+    for plugin in sorted(plugins, key=lambda p: (p.name, p.package)):
+        rivals = [p for p in plugins if p.name == plugin.name and not p.error]
+        if not plugin.error and _preferred(rivals) != [plugin]:
+            packages = " and ".join(sorted(p.package for p in rivals))
+            plugin = replace(plugin, error=f"{packages} both register the name {plugin.name!r}")
+        settled.append(plugin)
+    return settled
+
+
+def _check_base(plugin: Plugin, among: Sequence[Plugin]) -> Plugin:
+    try:
+        lineage(plugin, among)
+    except PluginError as error:
+        return replace(plugin, error=plugin.error or str(error))
+    return plugin

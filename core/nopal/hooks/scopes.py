@@ -1,0 +1,131 @@
+"""What a hook is given: the model's tensors by role, and the other hooks."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from nopal.errors import ModelError, PluginError
+from nopal.files import ModelFile, Tensor
+from nopal.graph import ops
+from nopal.graph.config import Config
+from nopal.graph.rope import Rope
+from nopal.graph.values import Value
+
+Stage = tuple[int | None, str]  # a layer's index, or None outside the layers; and a name
+
+
+@dataclass
+class Build:
+    """The state that the scopes of one graph share."""
+
+    file: ModelFile
+    config: Config
+    names: Mapping[str, str]
+    fused: Mapping[str, Mapping[str, range]]
+    call: Callable[..., Any]
+    answers: Mapping[str, list[str]]
+    used: dict[str, set[range]] = field(default_factory=dict)
+    stages: dict[Stage, Value] = field(default_factory=dict)
+
+
+class Scope:
+    """The model as its hooks see it. Every tensor in the file must be asked for, or ignored."""
+
+    def __init__(self, build: Build, index: int | None = None) -> None:
+        self._build = build
+        self._index = index
+        self.file = build.file
+        self.config = build.config
+
+    def has(self, role: str, part: str = "weight") -> bool:
+        return self._locate(role, part)[0] in self.file.tensors
+
+    def tensor(
+        self, role: str, shape: tuple[int, ...] | None = None, part: str = "weight"
+    ) -> Tensor:
+        """The role's weight, or its "bias". It is an error if it is missing or not of `shape`."""
+        name, rows, total = self._locate(role, part)
+        if name not in self.file.tensors:
+            raise ModelError(f"{self.file.path} lacks the tensor {name}")
+        whole = self.file.tensors[name]
+        if rows is not None and whole.shape[0] != total:
+            raise ModelError(
+                f"the tensor {name} has shape {whole.shape}, but {self._splitter()} splits it "
+                f"into {total} rows"
+            )
+        found = whole if rows is None else whole.rows(rows.start, rows.stop)
+        if shape is not None and found.shape != tuple(shape):
+            piece = "" if rows is None else f" where {self._splitter()} puts {role!r}"
+            raise ModelError(f"the tensor {name} has shape {found.shape}{piece}; expected {shape}")
+        self._build.used.setdefault(name, set()).add(rows or range(whole.shape[0]))
+        return found
+
+    def ignore(self, role: str, part: str = "weight") -> None:
+        """Allow a tensor that the file may have and the model does not need."""
+        if self.has(role, part):
+            self.tensor(role, part=part)
+
+    def linear(self, x: Value, role: str, rows: int | None = None) -> Value:
+        """Project x with the role's weight, and its bias if the file has one."""
+        weight = self.tensor(role, None if rows is None else (rows, x.width))
+        bias = self.tensor(role, part="bias") if self.has(role, "bias") else None
+        return ops.linear(x, weight, bias)
+
+    def norm(self, x: Value, role: str, width: int | None = None) -> Value:
+        """RMS-normalize x with the role's weight: as a whole, or in heads of `width`."""
+        return ops.rms_norm(x, self.tensor(role, (width or x.width,)), self.config.norm_eps)
+
+    def _splitter(self) -> str:
+        return f"the hook 'fused_weights' of {self._build.answers['fused_weights'][0]!r}"
+
+    def _locate(self, role: str, part: str) -> tuple[str, range | None, int]:
+        """The GGUF name that holds the role; if it is fused, its rows and the total too."""
+        for holder, parts in self._build.fused.items():
+            if role in parts:
+                return self._name(holder, part), parts[role], max(r.stop for r in parts.values())
+        return self._name(role, part), None, 0
+
+    def _name(self, role: str, part: str) -> str:
+        return f"{self._build.names.get(role, role)}.{part}".replace("{layer}", str(self._index))
+
+    def _answer(self, hook: str, width: int, **arguments: Any) -> Value:
+        value: Value = self._build.call(hook, **arguments)
+        if value.width != width:
+            plugins = " or ".join(repr(p) for p in self._build.answers[hook] if p != "core")
+            raise PluginError(
+                f"plugin {plugins or 'core'}, hook {hook!r}: it returned a value "
+                f"{value.width} wide; expected {width}"
+            )
+        self._build.stages[self._index, hook] = value
+        return value
+
+
+class Layer(Scope):
+    """One decoder layer. Its methods call the hooks of the same name, whoever answers them."""
+
+    def __init__(self, build: Build, index: int) -> None:
+        super().__init__(build, index)
+        self.index = index
+
+    @cached_property
+    def rope(self) -> Rope:
+        answer: Rope = self._build.call("rope", layer=self)
+        return answer
+
+    def rotate(self, x: Value) -> Value:
+        """Apply the layer's RoPE to queries or keys."""
+        return ops.rope(x, self.rope, self.config.head_size)
+
+    def project_qkv(self, x: Value) -> tuple[Value, Value, Value]:
+        q, k, v = self._build.call("project_qkv", x=x, layer=self)
+        self._build.stages |= {(self.index, "q"): q, (self.index, "k"): k, (self.index, "v"): v}
+        return q, k, v
+
+    def attention(self, x: Value) -> Value:
+        self._build.stages[self.index, "attention_input"] = x
+        return self._answer("attention", self.config.hidden, x=x, layer=self)
+
+    def feed_forward(self, x: Value) -> Value:
+        self._build.stages[self.index, "feed_forward_input"] = x
+        return self._answer("feed_forward", self.config.hidden, x=x, layer=self)

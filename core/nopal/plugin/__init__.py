@@ -1,0 +1,24 @@
+"""The names that plugins use. Text is in `nopal.plugin.text`, conversion in `.convert`."""
+
+from nopal.errors import ModelError
+from nopal.files import ModelFile, Tensor
+from nopal.graph import ops
+from nopal.graph.config import Config
+from nopal.graph.rope import Rope
+from nopal.graph.values import Value
+from nopal.hooks.scopes import Layer, Scope
+from nopal.hooks.specs import Architecture, hookimpl
+
+__all__ = [
+    "Architecture",
+    "Config",
+    "Layer",
+    "ModelError",
+    "ModelFile",
+    "Rope",
+    "Scope",
+    "Tensor",
+    "Value",
+    "hookimpl",
+    "ops",
+]
