@@ -1,0 +1,123 @@
+"""What the `convert` hook is given, and what it answers."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, TypeVar, overload
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nopal.errors import InputError, ModelError
+from nopal.graph.rope import Pairing
+
+_REQUIRED: Any = object()
+T = TypeVar("T")
+D = TypeVar("D")
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """A Hugging Face model: its folder, and the contents of its config.json."""
+
+    folder: Path
+    config: Mapping[str, Any]
+
+    @overload
+    def get(self, key: str, kind: type[T]) -> T: ...
+    @overload
+    def get(self, key: str, kind: type[T], default: D) -> T | D: ...
+    def get(self, key: str, kind: type[Any], default: Any = _REQUIRED) -> Any:
+        """Return a config value, checked to be an int, float, bool, str, list or dict.
+
+        A null counts as absent. `rope.NAME` is a RoPE setting, however the config spells it:
+        `rope.type`, `rope.theta`, `rope.factor` and so on.
+        """
+        where = self.folder / "config.json"
+        settings = self._rope() if key.startswith("rope.") else self.config
+        value = settings.get(key.removeprefix("rope."))
+        if value is None:
+            if default is _REQUIRED:
+                raise ModelError(f"{where} lacks {key.replace('rope.', 'the RoPE setting ')}")
+            return default
+        if kind is float and type(value) is int and abs(value) < 1e38:
+            value = float(value)
+        if type(value) is not kind or (kind is float and not math.fabs(value) < 1e38):
+            raise ModelError(f"{where}: {key} should be {kind.__name__}, not {value!r:.60}")
+        return value
+
+    @property
+    def model_type(self) -> str:
+        return self.get("model_type", str)
+
+    @property
+    def head_size(self) -> int:
+        shared = self.get("hidden_size", int) // max(self.get("num_attention_heads", int), 1)
+        return self.get("head_dim", int, shared)
+
+    @property
+    def rope_width(self) -> int:
+        """How many values of each head are rotated."""
+        return int(self.head_size * self.get("rope.partial_rotary_factor", float, 1.0))
+
+    def _rope(self) -> dict[str, Any]:
+        nested = self.get("rope_scaling", dict, {}) or self.get("rope_parameters", dict, {})
+        if any(isinstance(value, dict) for value in nested.values()):
+            return {"type": "per-layer"}
+        older = {key: self.config.get(key) for key in ("rope_theta", "partial_rotary_factor")}
+        rope = older | {key: value for key, value in nested.items() if value is not None}
+        kind = rope.get("rope_type", rope.get("type", "default"))
+        trained = "original_max_position_embeddings"
+        return rope | {
+            "type": "longrope" if kind == "su" else kind,
+            "theta": rope["rope_theta"],
+            trained: self.config.get(trained) or rope.get(trained),
+        }
+
+
+@dataclass(frozen=True)
+class Conversion:
+    """How a checkpoint differs from a plain decoder, whose tensors and keys the core knows.
+
+    - `architecture` becomes `general.architecture`.
+    - `names` maps Hugging Face names to GGUF names, without `.weight` or `.bias`. `{layer}` is
+      a layer's index, and None leaves a tensor out.
+    - `metadata` adds or replaces keys. `{arch}` is the architecture, and None leaves a key out.
+    - `transforms` maps a shell pattern of GGUF names, such as `*norm.weight`, to a function
+      of the whole tensor that keeps its shape.
+    - `vectors` are tensors that the checkpoint does not hold, by full GGUF name.
+    - `pairing` is what the plugin's `rope` hook uses. "adjacent" reorders the rows of Q and K.
+    - `rope_types` are the scaling types that `vectors` or `metadata` take care of. The core
+      writes linear and YaRN scaling, and refuses any other.
+    - `pre_tokenizer` is `tokenizer.ggml.pre`, for a byte BPE that the core does not recognize.
+    """
+
+    architecture: str
+    names: Mapping[str, str | None] = field(default_factory=dict, kw_only=True)
+    metadata: Mapping[str, Any] = field(default_factory=dict, kw_only=True)
+    transforms: Mapping[str, Callable[[NDArray[np.float32]], NDArray[Any]]] = field(
+        default_factory=dict, kw_only=True
+    )
+    vectors: Mapping[str, Sequence[float]] = field(default_factory=dict, kw_only=True)
+    pairing: Pairing = field(default="halves", kw_only=True)
+    rope_types: Sequence[str] = field(default=(), kw_only=True)
+    pre_tokenizer: str | None = field(default=None, kw_only=True)
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.architecture, str) or not self.architecture:
+            raise InputError(f"a Conversion's architecture is a name, not {self.architecture!r}")
+        for name in ("names", "metadata", "transforms", "vectors"):
+            given = getattr(self, name)
+            if not isinstance(given, Mapping) or not all(isinstance(key, str) for key in given):
+                raise InputError(f"a Conversion's {name} must be a dict whose keys are strings")
+        if not all(isinstance(name, str | None) for name in self.names.values()):
+            raise InputError("each of a Conversion's names must be a string or None")
+        if not all(map(callable, self.transforms.values())):
+            raise InputError("each of a Conversion's transforms must be a function")
+        for name, values in self.vectors.items():
+            vector = np.asarray(values, np.float64)
+            if vector.ndim != 1 or not vector.size or not (np.abs(vector) < 1e38).all():
+                raise InputError(f"the vector {name} must be a sequence of finite numbers")
+        if self.pairing not in ("adjacent", "halves"):
+            raise InputError(f"pairing must be 'adjacent' or 'halves', not {self.pairing!r}")
