@@ -1,0 +1,18 @@
+"""Text to token ids and back: tokenizers, chat formats and tool calls."""
+
+from nopal.text.chat import ChatTemplate
+from nopal.text.messages import Message, ToolCall
+from nopal.text.pre_tokenizers import PreTokenizer
+from nopal.text.tokenizer import Decoder, Marker, Tokenizer
+from nopal.text.tools import ToolSyntax
+
+__all__ = [
+    "ChatTemplate",
+    "Decoder",
+    "Marker",
+    "Message",
+    "PreTokenizer",
+    "Tokenizer",
+    "ToolCall",
+    "ToolSyntax",
+]

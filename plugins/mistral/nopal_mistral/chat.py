@@ -1,0 +1,113 @@
+"""The [INST] formats, id for id as the mistral-common package writes them."""
+
+import json
+from collections.abc import Iterator, Sequence
+from functools import partial
+from itertools import groupby
+from typing import Any
+
+from nopal.plugin import ModelFile, hookimpl
+from nopal.plugin.text import ChatTemplate, Marker, Message, Tokenizer, ToolSyntax
+
+TOOL_MARKERS = (
+    *("[AVAILABLE_TOOLS]", "[/AVAILABLE_TOOLS]"),
+    *("[TOOL_CALLS]", "[TOOL_RESULTS]", "[/TOOL_RESULTS]"),
+)
+_dumps = partial(json.dumps, ensure_ascii=False)
+
+
+def v1(messages: Sequence[Message], tools: object) -> Iterator[str | Marker]:
+    """7B v0.1 and v0.2: [INST] is plain text, and system text joins the first user turn."""
+    system, turns = _merged(messages)
+    yield Marker("<s>")
+    for turn in turns:
+        if turn.role == "user":
+            yield f" [INST] {system}{turn.content} [/INST]"
+            system = ""
+        else:
+            yield from (turn.content and f" {turn.content}", Marker("</s>"))
+
+
+def v3(
+    messages: Sequence[Message], tools: Sequence[dict[str, Any]], space: str
+) -> Iterator[str | Marker]:
+    """7B v0.3, and Nemo with no `space`: tools and system text join the last user turn."""
+
+    def spaced(text: str) -> str:
+        return text and space + text
+
+    system, turns = _merged(messages)
+    last = max(index for index, turn in enumerate(turns) if turn.role == "user")
+    yield Marker("<s>")
+    for index, turn in enumerate(turns):
+        if index == last and tools:
+            listing = _dumps([_tool(tool["function"]) for tool in tools])
+            yield from (Marker("[AVAILABLE_TOOLS]"), spaced(listing), Marker("[/AVAILABLE_TOOLS]"))
+        if turn.role == "user":
+            text = system + turn.content if index == last else turn.content
+            yield from (Marker("[INST]"), spaced(text), Marker("[/INST]"))
+        elif turn.role == "tool":
+            result = _dumps({"content": _result(turn.content), "call_id": turn.tool_call_id})
+            yield from (Marker("[TOOL_RESULTS]"), spaced(result), Marker("[/TOOL_RESULTS]"))
+        else:
+            yield spaced(turn.content.rstrip(" "))
+            calls = [
+                {"name": c.name, "arguments": c.arguments, "id": c.id} for c in turn.tool_calls
+            ]
+            if calls:
+                yield from (Marker("[TOOL_CALLS]"), spaced(_dumps(calls)))
+            yield Marker("</s>")
+
+
+def _merged(messages: Sequence[Message]) -> tuple[str, list[Message]]:
+    """The system text, and the turns: a user's first, with each speaker's runs joined."""
+    system = "".join(f"{m.content}\n\n" for m in messages if m.role == "system" and m.content)
+    turns: list[Message] = []
+    for role, group in groupby(messages, lambda message: message.role):
+        run = list(group)
+        if role == "tool":
+            turns += run
+        elif role != "system":
+            text = "\n\n".join(message.content for message in run if message.content)
+            turns.append(Message(role, text, tuple(c for m in run for c in m.tool_calls)))
+    return system, turns if turns and turns[0].role == "user" else [Message("user", ""), *turns]
+
+
+def _tool(function: dict[str, Any]) -> dict[str, Any]:
+    described = {
+        "name": function["name"],
+        "description": function.get("description") or "",
+        "parameters": function.get("parameters") or {},
+    }
+    return {"type": "function", "function": described}
+
+
+def _result(content: str) -> Any:
+    """A result that is JSON goes in as JSON, and any other as a string."""
+    try:
+        value = json.loads(content or "{}")
+        _dumps(value).encode()  # an escape may have spelt a lone surrogate
+    except (ValueError, RecursionError):
+        return content
+    return value
+
+
+@hookimpl
+def chat_template(file: ModelFile, tokenizer: Tokenizer) -> ChatTemplate | None:
+    def has(*markers: str) -> bool:
+        return all(tokenizer.token_id(marker) is not None for marker in markers)
+
+    if not has("<s>", "</s>"):
+        return None
+    if not has("[INST]", "[/INST]"):
+        return ChatTemplate.from_file(file, tokenizer, stock=[ChatTemplate(tokenizer, v1)])
+    syntax = None
+    if has(*TOOL_MARKERS):
+        syntax = ToolSyntax(tokenizer, marker="[TOOL_CALLS]", array=True, id_length=9)
+    space = " " if file.get("tokenizer.ggml.model", str) == "llama" else ""
+    stock = ChatTemplate(tokenizer, partial(v3, space=space), tool_syntax=syntax)
+    source = str(file.metadata.get("tokenizer.chat_template"))
+    same_calls = all(marker in source for marker in TOOL_MARKERS) and "[ARGS]" not in source
+    return ChatTemplate.from_file(
+        file, tokenizer, stock=[stock], tool_syntax=syntax if same_calls else None
+    )
