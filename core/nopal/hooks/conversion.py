@@ -47,6 +47,14 @@ class Checkpoint:
             raise ModelError(f"{where}: {key} should be {kind.__name__}, not {value!r:.60}")
         return value
 
+    def require(self, key: str, *supported: object) -> None:
+        """Refuse a config that sets the key to any other value."""
+        if self.config.get(key) not in (None, *supported):
+            raise ModelError(
+                f"{self.folder / 'config.json'}: {key} is {self.config[key]!r:.60}, which is not "
+                f"supported for {self.model_type}"
+            )
+
     @property
     def model_type(self) -> str:
         return self.get("model_type", str)

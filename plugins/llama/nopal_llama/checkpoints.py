@@ -10,6 +10,7 @@ from nopal.plugin.convert import Checkpoint, Conversion
 def convert(checkpoint: Checkpoint) -> Conversion | None:
     if checkpoint.model_type != "llama":
         return None
+    checkpoint.require("hidden_act", "silu", "swish")
     vectors = {}
     if checkpoint.get("rope.type", str) == "llama3":
         vectors["rope_freqs.weight"] = _divisors(checkpoint)

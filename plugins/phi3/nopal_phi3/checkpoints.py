@@ -15,6 +15,7 @@ NAMES = {
 def convert(checkpoint: Checkpoint) -> Conversion | None:
     if checkpoint.model_type != "phi3":
         return None
+    checkpoint.require("hidden_act", "silu", "swish")
     trained = checkpoint.get("rope.original_max_position_embeddings", int, 4096)
     metadata: dict[str, float] = {
         "{arch}.attention.sliding_window": checkpoint.get("sliding_window", int, 0),

@@ -1,0 +1,99 @@
+"""Which files of a Hugging Face folder a conversion reads."""
+
+import json
+from collections.abc import Callable, Collection
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from nopal.errors import InputError, ModelError
+from nopal.textfile import read_text
+
+Progress = Callable[[str, int, int], None]  # told a task's label, the bytes done, and the total
+
+TYPES = ("F16", "BF16", "Q8_0", "Q4_0")
+SNR_FLOOR = 20.0  # dB
+INDEX = "model.safetensors.index.json"
+SETTINGS = (
+    "config.json",
+    "generation_config.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "tokenizer.json",
+    "tokenizer.model",
+    INDEX,
+)
+LFS_POINTER = "version https://git-lfs"
+
+
+def read_json(path: Path, *, required: bool = False) -> dict[str, Any]:
+    """The JSON object in a file, which is empty if an optional file is absent."""
+    if not required and not path.exists():
+        return {}
+    try:
+        text = read_text(path)
+        if text.startswith(LFS_POINTER):
+            raise ModelError(f"{path} is a Git LFS pointer; run `git lfs pull`")
+        found = json.loads(text)
+    except InputError as error:
+        raise ModelError(str(error)) from error
+    except (ValueError, RecursionError) as error:
+        raise ModelError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(found, dict):
+        raise ModelError(f"{path} should hold a JSON object, not {type(found).__name__}")
+    return found
+
+
+def file_names(folder: Path) -> list[str]:
+    try:
+        return sorted(path.name for path in folder.iterdir() if path.is_file())
+    except OSError as error:
+        raise ModelError(f"cannot read the folder {folder}: {error.strerror}") from error
+
+
+def weight_names(folder: Path, names: Collection[str]) -> list[str]:
+    """The safetensors files of the model, given the names that the folder or its repo holds."""
+    if "model.safetensors" in names:
+        return ["model.safetensors"]
+    if INDEX in names:
+        homes = read_json(folder / INDEX).get("weight_map")
+        if not (homes and isinstance(homes, dict) and all(map(_is_inside, homes.values()))):
+            raise ModelError(f"{folder / INDEX} needs a weight_map of tensors to files beside it")
+        shards = sorted(set(homes.values()))
+        if missing := [shard for shard in shards if shard not in names]:
+            raise ModelError(f"{folder} lacks {missing[0]}, which {INDEX} lists")
+        return shards
+    # Mistral's repos hold the same weights again, under other names, as consolidated.safetensors.
+    found = [n for n in names if n.endswith(".safetensors") and _is_inside(n)]
+    return sorted(n for n in found if not n.startswith(("consolidated", "adapter", ".")))
+
+
+def source_files(folder: Path) -> list[Path]:
+    """Every file that the conversion depends on. It is an error if the folder holds no model."""
+    names = file_names(folder)
+    weights = weight_names(folder, names) if "config.json" in names else []
+    if not weights:
+        raise ModelError(f"{folder} is a folder {lack(names)}")
+    return [folder / name for name in (*(n for n in SETTINGS if n in names), *weights)]
+
+
+def lack(names: Collection[str]) -> str:
+    """Why these files are not a checkpoint, and what to do, to follow "a folder" or "a repo"."""
+    if ggufs := sorted(name for name in names if name.lower().endswith(".gguf")):
+        return f"of GGUF files, not a checkpoint; name one of them, such as {ggufs[0]}"
+    if "adapter_config.json" in names:
+        return "with a LoRA adapter, not a whole model; merge it into its base model first"
+    if "config.json" not in names:
+        return "with no config.json and no GGUF file, so it holds no model"
+    if any(name.endswith((".bin", ".pth", ".pt")) for name in names):
+        return (
+            "whose weights are PyTorch pickles; load them with transformers and call "
+            "save_pretrained, which writes safetensors"
+        )
+    return "with a config.json but no model.safetensors"
+
+
+def _is_inside(name: object) -> bool:
+    return isinstance(name, str) and PurePosixPath(name).name == name

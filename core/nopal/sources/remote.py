@@ -1,0 +1,83 @@
+"""Fetch what a name needs from a repo, and make it ready to run."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import TypeVar
+
+from nopal.convert.folder import SETTINGS, TYPES, Progress, lack, weight_names
+from nopal.errors import ModelError
+from nopal.sources import cache, choice, hub
+from nopal.sources.hub import Snapshot
+from nopal.sources.names import Name
+
+T = TypeVar("T")
+
+
+def fetch_model(name: Name, progress: Progress | None, *, refresh: bool) -> Path:
+    """With `refresh`, the hub must answer. Without, its cache will do when it does not."""
+
+    def fetch(snapshot: Snapshot) -> list[Path] | Path:
+        if _is_converted(name, snapshot):
+            return _checkpoint(snapshot, progress, None)
+        return [snapshot.fetch(file, progress) for file in choice.choose(name, snapshot.files)]
+
+    found = fetch(hub.latest(name.repo)) if refresh else _online_or_cached(name.repo, fetch)
+    if isinstance(found, Path):
+        return cache.converted(str(name), found, (name.quant or "Q8_0").upper(), progress)
+    cache.remember(str(name), found)
+    return found[0]
+
+
+def fetch_checkpoint(repo: str, progress: Progress | None, arch: object) -> Path:
+    return _online_or_cached(repo, lambda snapshot: _checkpoint(snapshot, progress, arch))
+
+
+def _online_or_cached(repo: str, fetch: Callable[[Snapshot], T]) -> T:
+    try:
+        return fetch(hub.latest(repo))
+    except hub.UnreachableError:
+        for snapshot in hub.cached(repo):
+            with suppress(ModelError):
+                return fetch(snapshot)
+        raise
+
+
+def _is_converted(name: Name, snapshot: Snapshot) -> bool:
+    """Whether the name means the repo's safetensors, rather than one of its GGUF files."""
+    ggufs = choice.gguf_models(snapshot.files)
+    if "config.json" not in snapshot.files or not any(
+        file.endswith(".safetensors") for file in snapshot.files
+    ):
+        return not ggufs
+    if name.quant is None:
+        return True
+    if not ggufs and name.quant.upper() not in TYPES:
+        raise ModelError(
+            f"{name.repo} has no GGUF files, and its safetensors convert only to "
+            f"{', '.join(TYPES)}; for {name.quant}, name a GGUF repo of this model"
+        )
+    return name.quant.upper() in TYPES and not choice.matches(ggufs, name.quant)
+
+
+def _checkpoint(snapshot: Snapshot, progress: Progress | None, arch: object) -> Path:
+    """The weights come last: after the config is accepted, and as a sign that the rest is there."""
+    from nopal.convert.plan import converter_for
+
+    files = snapshot.files
+    if "config.json" not in files or not any(file.endswith(".safetensors") for file in files):
+        raise ModelError(f"{snapshot.repo} is a repo {lack(files)}")
+    snapshot.fetch("config.json", None)
+    try:
+        converter_for(snapshot.folder, arch)
+    except ModelError as error:
+        raise ModelError(str(error).replace(str(snapshot.folder), snapshot.repo)) from error
+    for file in SETTINGS:
+        if file in files:
+            snapshot.fetch(file, progress if file == "tokenizer.json" else None)
+    weights = weight_names(snapshot.folder, files)
+    if not weights:
+        raise ModelError(f"{snapshot.repo} is a repo {lack(files)}")
+    for file in weights:
+        snapshot.fetch(file, progress)
+    return snapshot.folder
