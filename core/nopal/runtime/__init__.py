@@ -1,0 +1,1 @@
+"""The library: models, sessions and replies. `nopal` exports the public names."""

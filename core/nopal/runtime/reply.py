@@ -1,0 +1,77 @@
+"""What `chat` and `generate` give back."""
+
+import json
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from nopal.sampling.sampler import Logprob
+from nopal.text import ToolCall
+
+FinishReason = Literal["stop", "length", "tool_calls", "cancelled"]
+
+
+@dataclass(frozen=True, slots=True)
+class Piece:
+    """New text, and the tokens generated since the last piece."""
+
+    text: str
+    tokens: tuple[int, ...]
+    logprobs: tuple[Logprob, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stats:
+    """Counts and times. The time that a caller spends between pieces is in none of them."""
+
+    prompt_tokens: int
+    cached_tokens: int  # those of the prompt that needed no evaluation
+    generated_tokens: int
+    dropped_messages: int
+    prefill_seconds: float
+    first_token_seconds: float  # templating, tokenizing, the prefill and the first sample
+    decode_seconds: float
+    decode_steps: int  # the evaluations after the prefill
+
+    @property
+    def prefill_rate(self) -> float:
+        """Prompt tokens evaluated per second."""
+        evaluated = self.prompt_tokens - self.cached_tokens
+        return evaluated / self.prefill_seconds if self.prefill_seconds else 0.0
+
+    @property
+    def decode_rate(self) -> float:
+        """Tokens per second after the first, with sampling and detokenizing."""
+        return self.decode_steps / self.decode_seconds if self.decode_seconds else 0.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reply:
+    """`tokens` leaves out the end token. `finish_reason` is None only while a stream runs."""
+
+    text: str
+    tokens: list[int]
+    finish_reason: FinishReason | None
+    tool_calls: list[ToolCall]
+    logprobs: list[Logprob] | None
+    stats: Stats
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """The reply as an OpenAI-style message, to append to the conversation."""
+        if not self.tool_calls:
+            return {"role": "assistant", "content": self.text}
+        calls = [
+            {
+                "id": call.id,
+                "type": "function",
+                "function": {
+                    "name": call.name,
+                    "arguments": json.dumps(call.arguments, ensure_ascii=False),
+                },
+            }
+            for call in self.tool_calls
+        ]
+        return {"role": "assistant", "content": self.text or None, "tool_calls": calls}
+
+    def __str__(self) -> str:
+        return self.text

@@ -1,0 +1,85 @@
+"""A reply that is read while it is generated, with `for` or `async for`."""
+
+import threading
+from collections.abc import AsyncGenerator
+from typing import Self
+
+from nopal.errors import NopalError
+from nopal.runtime.generation import Generation
+from nopal.runtime.reply import Piece, Reply
+
+
+class Stream:
+    """An iterator of pieces. Nothing is computed until the first is asked for."""
+
+    def __init__(self, generation: Generation) -> None:
+        self._generation = generation
+        self._reading = threading.RLock()
+
+    @property
+    def reply(self) -> Reply:
+        """The reply so far, which is the whole reply once the pieces have run out."""
+        return self._generation.reply()
+
+    def cancel(self) -> None:
+        """End the reply, with the finish reason "cancelled". Any thread may call this."""
+        self._generation.cancel.set()
+
+    def close(self) -> None:
+        """Cancel, and unless another thread is reading, settle `reply` and free the cache now."""
+        self.cancel()
+        if self._reading.acquire(blocking=False):
+            try:
+                self._generation.finish("cancelled")
+            finally:
+                self._reading.release()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Piece:
+        if not self._reading.acquire(blocking=False):
+            raise NopalError("another thread is reading this stream")
+        try:
+            piece = self._generation.advance()
+        finally:
+            self._reading.release()
+        if piece is None:
+            raise StopIteration
+        return piece
+
+    async def __aiter__(self) -> AsyncGenerator[Piece, None]:
+        """Generate on a thread of its own, so that the loop is never waited for nor blocked."""
+        import asyncio
+
+        loop = asyncio.get_running_loop()
+        queue: asyncio.Queue[Piece | BaseException | None] = asyncio.Queue()
+
+        def send(item: Piece | BaseException | None) -> None:
+            try:
+                loop.call_soon_threadsafe(queue.put_nowait, item)
+            except RuntimeError:  # the loop is closed
+                self.cancel()
+
+        def produce() -> None:
+            try:
+                for piece in self:
+                    send(piece)
+                send(None)
+            except BaseException as error:
+                send(error)
+
+        threading.Thread(target=produce, name="nopal-stream").start()
+        try:
+            while isinstance(item := await queue.get(), Piece):
+                yield item
+        finally:
+            self.cancel()
+        if item is not None:
+            raise item

@@ -1,0 +1,147 @@
+"""Choose each token of one reply.
+
+The order is llama.cpp's: biases, penalties, top-k, top-p, min-p, and the temperature last. With
+the default options, the only pass over the whole vocabulary is the top-k selection, in C.
+"""
+
+import math
+import random
+from bisect import bisect_left, bisect_right
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from nopal.engine import top_k
+from nopal.errors import InputError
+from nopal.sampling.options import Logits, LogitsProcessor, Settings
+
+if TYPE_CHECKING:
+    from nopal.sampling.grammar import Constraint
+
+_FEW = 256  # up to this many candidates, plain Python beats numpy's cost per call
+
+
+@dataclass(frozen=True, slots=True)
+class Logprob:
+    """A token's log-probability under the model, before any sampling option changes it.
+
+    `top` holds the (id, log-probability) of the likeliest tokens at that place, best first.
+    """
+
+    token: int
+    logprob: float
+    top: tuple[tuple[int, float], ...]
+
+
+def logprob(logits: Logits, token: int, alternatives: int) -> Logprob:
+    peak = float(logits.max())
+    total = peak + math.log(np.exp(logits - peak).sum(dtype=np.float64))
+    best = top_k(logits, min(alternatives, len(logits))).tolist() if alternatives else []
+    top = tuple((i, float(logits[i]) - total) for i in best)
+    return Logprob(token, float(logits[token]) - total, top)
+
+
+class Sampler:
+    def __init__(
+        self, settings: Settings, prompt: Sequence[int], constraint: "Constraint | None" = None
+    ) -> None:
+        self._settings = s = settings
+        self._constraint = constraint
+        self._ids = list(prompt)
+        self._counts: Counter[int] = Counter()  # of the reply alone
+        self._random = random.Random(s.seed)
+        self._biased = np.array(list(s.logit_bias), np.intp)
+        self._biases = np.array(list(s.logit_bias.values()), np.float32)
+        self._counted = bool(s.presence_penalty or s.frequency_penalty)
+        self._repeats = s.repeat_penalty != 1 and s.repeat_last_n > 0
+        self._adjusts = bool(
+            s.logit_bias or s.logits_processor or self._counted or self._repeats or constraint
+        )
+
+    def sample(self, logits: Logits) -> int:
+        """Choose a token and take note of it. `logits` is left as it was."""
+        s = self._settings
+        if self._adjusts:
+            logits = self._adjust(logits.copy())
+        count = 1 if s.temperature == 0 else min(s.top_k or len(logits), len(logits))
+        token = self._draw_few(logits, count) if count <= _FEW else self._draw_many(logits, count)
+        self._ids.append(token)
+        if self._counted:
+            self._counts[token] += 1
+        if self._constraint:
+            self._constraint.accept(token)
+        return token
+
+    def _adjust(self, logits: Logits) -> Logits:
+        s = self._settings
+        logits[self._biased] += self._biases
+        if self._repeats:
+            recent = np.array(self._ids[-s.repeat_last_n :], np.intp)
+            seen = logits[recent]
+            logits[recent] = np.where(seen > 0, seen / s.repeat_penalty, seen * s.repeat_penalty)
+        if self._counts:
+            counts = np.fromiter(self._counts.values(), np.float32)
+            penalties = counts * s.frequency_penalty + s.presence_penalty
+            logits[np.fromiter(self._counts, np.intp)] -= penalties
+        for processor in s.logits_processor:
+            logits = self._process(processor, logits)
+        if self._constraint:  # last, so that nothing can bring a forbidden token back
+            logits = self._constraint.mask(logits)
+        peak = logits.max()
+        if peak == -np.inf:
+            raise InputError(
+                "logit_bias, logits_processor and response_format leave no token to choose"
+            )
+        if not np.isfinite(peak):
+            raise InputError(f"logit_bias, a penalty or logits_processor made a logit {peak}")
+        return logits
+
+    def _process(self, processor: LogitsProcessor, logits: Logits) -> Logits:
+        result = processor(np.array(self._ids, np.int32), logits)
+        try:
+            changed = np.array(result, np.float32)
+        except (TypeError, ValueError):
+            changed = np.empty(0, np.float32)
+        if changed.shape != logits.shape:
+            raise InputError(f"logits_processor must return an array of {len(logits)} logits")
+        return changed
+
+    def _draw_few(self, logits: Logits, count: int) -> int:
+        s = self._settings
+        ids = top_k(logits, count)
+        if count == 1:
+            return int(ids[0])
+        values = logits[ids].tolist()
+        peak = values[0]
+        odds = [math.exp(value - peak) for value in values]
+        mass = list(accumulate(odds))
+        kept = bisect_left(mass, s.top_p * mass[-1]) + 1 if s.top_p < 1 else count
+        mass = list(
+            accumulate(
+                math.exp((value - peak) / s.temperature)
+                for value, odd in zip(values[:kept], odds, strict=False)
+                if odd >= s.min_p
+            )
+        )
+        return int(ids[bisect_right(mass, self._random.random() * mass[-1])])
+
+    def _draw_many(self, logits: Logits, count: int) -> int:
+        s = self._settings
+        whole = count == len(logits)
+        ids = np.arange(count) if whole else np.argpartition(logits, -count)[-count:]
+        values = (logits if whole else logits[ids]).astype(np.float64)
+        values -= values.max()
+        odds = np.exp(values)
+        total = odds.sum()
+        # Tokens under this floor together hold less than top-p cuts off, so they need no sorting.
+        kept = np.flatnonzero(odds >= max(s.min_p, (1 - s.top_p) * total / count * 0.99))
+        if s.top_p < 1:
+            kept = kept[np.argsort(-odds[kept], kind="stable")]
+            kept = kept[: np.searchsorted(odds[kept].cumsum(), s.top_p * total) + 1]
+        with np.errstate(over="ignore"):
+            mass = np.exp(values[kept] / s.temperature).cumsum()
+        return int(ids[kept[np.searchsorted(mass, self._random.random() * mass[-1], "right")]])
