@@ -40,10 +40,10 @@ def interpret(outputs: Sequence[Value], ids: Sequence[int]) -> list[Floats]:
 
 
 def call_custom(op: values.Custom, inputs: Sequence[Floats]) -> Floats:
-    """Run a custom op's numpy function on copies, which it may keep or change."""
+    """Run a custom op's numpy function. It may keep or change the inputs."""
     name = f"{op.origin}: the custom op {getattr(op.function, '__name__', '')}"
     try:
-        result = np.asarray(op.function(*(x.copy() for x in inputs), *op.constants), np.float32)
+        result = np.asarray(op.function(*inputs, *op.constants), np.float32)
     except Exception as error:
         raise PluginError(f"{name} raised {error!r}") from error
     if result.shape != (len(inputs[0]), op.width):
@@ -76,7 +76,7 @@ def _evaluate(value: Value, inputs: list[Floats], ids: Sequence[int]) -> Any:
         case values.Scale(factor=factor):
             return inputs[0] * factor
         case values.Custom():
-            return call_custom(value, inputs)
+            return call_custom(value, [x.copy() for x in inputs])
     raise PluginError(f"{value!r} was not made by an op")
 
 

@@ -1,0 +1,102 @@
+"""How many cores and how much memory this process may use."""
+
+import os
+import sys
+from collections.abc import Iterator, Set
+from pathlib import Path
+
+ROOT = Path("/")
+BIG_CORE = 0.65  # of the fastest core's capacity
+
+
+def allowed_cpus() -> set[int]:
+    if sys.platform == "linux":
+        return os.sched_getaffinity(0)
+    else:
+        return set(range(os.cpu_count() or 1))
+
+
+def default_threads(root: Path = ROOT, cpus: Set[int] | None = None) -> int:
+    """The big cores in the affinity mask, but no more than the CPU quota pays for in full."""
+    big = _big_cores(root, allowed_cpus() if cpus is None else cpus)
+    return max(1, min([big, *_quotas(root)]))
+
+
+def available_memory(root: Path = ROOT) -> int | None:
+    """Bytes that can be touched without waking the OOM killer, if the system says."""
+    free = [1024 * kb for kb in _field(root / "proc/meminfo", "MemAvailable:")]
+    for folder in _cgroups(root, "memory"):
+        for limit, used, files in (
+            ("memory.max", "memory.current", ("active_file", "inactive_file")),
+            (
+                "memory.limit_in_bytes",
+                "memory.usage_in_bytes",
+                ("total_active_file", "total_inactive_file"),
+            ),
+        ):
+            if (most := _numbers(folder / limit)) and (now := _numbers(folder / used)):
+                reclaimable = sum(sum(_field(folder / "memory.stat", name)) for name in files)
+                free.append(max(0, most[0] - now[0] + reclaimable))
+    return min(free, default=None)
+
+
+def _big_cores(root: Path, cpus: Set[int]) -> int:
+    if sys.platform == "darwin" and root == ROOT:
+        return _apple_performance_cores() or len(cpus)
+    if performance := cpus & _cpu_list(root / "sys/devices/cpu_core/cpus"):  # Intel's hybrids
+        return len(performance)
+    capacities = [
+        max(_numbers(root / f"sys/devices/system/cpu/cpu{cpu}/cpu_capacity"), default=1024)
+        for cpu in cpus
+    ]
+    return sum(capacity >= BIG_CORE * max(capacities) for capacity in capacities)
+
+
+def _apple_performance_cores() -> int:
+    import ctypes
+
+    value, size = ctypes.c_int(0), ctypes.c_size_t(4)
+    ctypes.CDLL(None).sysctlbyname(
+        b"hw.perflevel0.physicalcpu", ctypes.byref(value), ctypes.byref(size), None, None
+    )
+    return value.value
+
+
+def _quotas(root: Path) -> Iterator[int]:
+    for folder in _cgroups(root, "cpu"):
+        pair = _numbers(folder / "cpu.max") or (
+            _numbers(folder / "cpu.cfs_quota_us") + _numbers(folder / "cpu.cfs_period_us")
+        )
+        if len(pair) == 2 and pair[1]:  # with no quota, the first is "max" or -1
+            yield pair[0] // pair[1]
+
+
+def _cgroups(root: Path, controller: str) -> Iterator[Path]:
+    """This process's cgroup folders and their ancestors, in either version of cgroups."""
+    for line in _text(root / "proc/self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            group = Path(path.lstrip("/"))
+            for ancestor in (group, *group.parents):
+                yield root / "sys/fs/cgroup" / controllers / ancestor
+
+
+def _text(path: Path) -> str:
+    try:
+        return path.read_text(errors="replace")
+    except OSError:
+        return ""
+
+
+def _numbers(path: Path) -> list[int]:
+    return [int(word) for word in _text(path).split() if word.isdigit()]
+
+
+def _field(path: Path, name: str) -> list[int]:
+    lines = (line.split() for line in _text(path).splitlines())
+    return [int(words[1]) for words in lines if words[:1] == [name]]
+
+
+def _cpu_list(path: Path) -> set[int]:
+    ranges = (part.split("-") for part in _text(path).replace(",", " ").split())
+    return {cpu for ends in ranges for cpu in range(int(ends[0]), int(ends[-1]) + 1)}

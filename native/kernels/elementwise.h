@@ -1,0 +1,124 @@
+/* Kernels on one row of floats. They are a few percent of a step. */
+#ifndef NP_ELEMENTWISE_H
+#define NP_ELEMENTWISE_H
+
+/* exp(x) for x <= 0, to about 2e-7. It is exactly 0 below -80, which keeps denormals out. */
+INLINE vf exp_negative(vf x) {
+    vf rounder = splat(0x1.8p23f); /* adding it leaves the nearest integer in the low bits */
+    vf shifted = madd(x, splat(1.44269504f), rounder), n = shifted - rounder;
+    vf r = madd(n, splat(-1.42860677e-6f), madd(n, splat(-0.693145752f), x));
+    vf p = madd(splat(8.31252e-3f), r, splat(4.189012e-2f));
+    p = madd(madd(p, r, splat(0.16667114f)), r, splat(0.49999232f));
+    p = madd(madd(p, r, splat(1)), r, splat(1));
+    return (vf)(~(x < -80.0f) & (vi)(p * (vf)(((vu)shifted << 23) + 0x3F800000)));
+}
+
+INLINE vf sigmoid(vf x) {
+    vf e = exp_negative(-abs_f(x));
+    return choose(x < 0, e, splat(1)) / (1 + e);
+}
+
+INLINE vf tanh_f(vf x) {
+    vf e = exp_negative(-2 * abs_f(x)), far = (1 - e) / (1 + e), square = x * x;
+    vf near = x * madd(square, madd(square, splat(2.0f / 15), splat(-1.0f / 3)), splat(1));
+    return choose(square < 0.01f, near, choose(x < 0, -far, far));
+}
+
+/* The normal distribution function, by Abramowitz and Stegun's formula 7.1.26 for erf. */
+INLINE vf normal_cdf(vf x) {
+    vf z = abs_f(x) * 0.70710678f, t = 1 / madd(z, splat(0.3275911f), splat(1));
+    vf p = madd(madd(splat(1.061405429f), t, splat(-1.453152027f)), t, splat(1.421413741f));
+    p = madd(madd(p, t, splat(-0.284496736f)), t, splat(0.254829592f));
+    vf tail = 0.5f * p * t * exp_negative(-z * z);
+    return choose(x < 0, tail, 1 - tail);
+}
+
+INLINE vf activation(int function, vf x) {
+    switch (function) {
+    case NP_SILU: return x * sigmoid(x);
+    case NP_GELU: return x * normal_cdf(x);
+    case NP_GELU_TANH: return x * sigmoid(x * madd(x * x, splat(0.0713548163f), splat(1.59576912f)));
+    case NP_RELU: return choose(x < 0, (vf){0}, x);
+    case NP_TANH: return tanh_f(x);
+    case NP_SIGMOID: return sigmoid(x);
+    default: return x;
+    }
+}
+
+static void activate(int function, const float *x, const float *factor, float *out, int count) {
+    for (int i = 0; i < count; i += LANES) {
+        vf y = activation(function, load_some(x + i, count - i));
+        store_some(out + i, factor ? y * load_some(factor + i, count - i) : y, count - i);
+    }
+}
+
+static void combine(float a, const float *x, float b, const float *y, float *out, int count) {
+    for (int i = 0; i < count; i += LANES) {
+        vf sum = a * load_some(x + i, count - i);
+        store_some(out + i, y ? madd(splat(b), load_some(y + i, count - i), sum) : sum, count - i);
+    }
+}
+
+static void rms_norm(const float *x, const float *weight, float eps, float *out, int count) {
+    vf squares[4] = {{0}};
+    int i = 0;
+    for (; i + 4 * LANES <= count; i += 4 * LANES)
+        EACH(j, 4) squares[j] = madd(load(x + i + j * LANES), load(x + i + j * LANES), squares[j]);
+    for (; i < count; i += LANES)
+        squares[0] = madd(load_some(x + i, count - i), load_some(x + i, count - i), squares[0]);
+    float mean = sum_lanes((squares[0] + squares[1]) + (squares[2] + squares[3])) / (float)count;
+    float factor = mean < INFINITY ? 1 / sqrtf(mean + eps) : NAN; /* an overflow must not pass as 0 */
+    for (i = 0; i < count; i += LANES)
+        store_some(out + i, load_some(x + i, count - i) * factor * load_some(weight + i, count - i), count - i);
+}
+
+/* The compiler vectorizes this well for either stride. */
+INLINE void rotate_pairs(const float *restrict x, const float *restrict angles, int pairs, int stride,
+                         int apart, float *restrict out) {
+    for (int i = 0; i < pairs; i++) {
+        float a = x[i * stride], b = x[i * stride + apart];
+        out[i * stride] = a * angles[i] - b * angles[pairs + i];
+        out[i * stride + apart] = a * angles[pairs + i] + b * angles[i];
+    }
+}
+
+static void rotate(const float *x, const float *angles, int pairs, bool halves, float *out) {
+    if (halves)
+        rotate_pairs(x, angles, pairs, 1, pairs, out);
+    else
+        rotate_pairs(x, angles, pairs, 2, 1, out);
+}
+
+static bool copy_finite(const float *from, float *to, size_t count) {
+    vi largest = {0};
+    for (size_t i = 0; i < count; i += LANES) {
+        int left = count - i < LANES ? (int)(count - i) : LANES;
+        vf x = load_some(from + i, left);
+        largest = max_i(largest, (vi)abs_f(x));
+        store_some(to + i, x, left);
+    }
+    return max_lanes_i(largest) < 0x7F800000;
+}
+
+static int find_above(const float *values, int count, float floor) {
+    int i = 0;
+    for (; i + 4 * LANES <= count; i += 4 * LANES) {
+        vi above = {0};
+        EACH(j, 4) above |= load(values + i + j * LANES) > floor;
+        if (max_lanes_i(above & 1)) break;
+    }
+    while (i < count && !(values[i] > floor)) i++;
+    return i;
+}
+
+/* The least that a kernel could do with a multiple of 256 bytes. */
+static uint32_t read_memory(const uint8_t *memory, size_t bytes) {
+    vi seen = {0};
+    for (size_t at = 0; at < bytes; at += 256) {
+        EACH(line, 4) prefetch((uintptr_t)memory + at + LOOK_AHEAD + 64u * (unsigned)line);
+        EACH(i, 64 / LANES) seen |= (vi)load(memory + at + i * LANES * 4);
+    }
+    return (uint32_t)max_lanes_i(seen);
+}
+
+#endif

@@ -1,0 +1,60 @@
+/* The weight types, as data.
+ *
+ * A quantized weight is  delta * scale * (code - offset) + minimum.  A block has one delta. Each of
+ * its groups may have a minimum and, in the 256-value blocks, an integer scale.
+ *
+ * A packed panel holds NP_PANEL rows. It is their GGUF blocks transposed: each 4-byte word of a
+ * block, and each 2-byte field outside the words, stands beside the same one of the other rows.
+ *
+ *     block 0: [field 0 of rows 0..31][word 0 of rows 0..31][word 1 of rows 0..31]...  block 1: ...
+ *
+ * So a field at byte b of a GGUF block is at byte b * NP_PANEL of a packed one, a vector's 32-bit
+ * lanes are rows, and no kernel ever sums across lanes. A float is a block of one value.
+ */
+#ifndef NP_FORMATS_H
+#define NP_FORMATS_H
+
+#include <stdbool.h>
+
+#include "api.h"
+
+#define INLINE static inline __attribute__((always_inline))
+
+typedef struct {
+    int type;
+    int block, bytes;      /* values in a block, and its size */
+    int words, words_end;  /* the bytes that are 4-byte words; the rest are 2-byte fields */
+    int delta_at;          /* the byte where its f16 delta is */
+    int group;             /* values that share a scale and a minimum */
+    int offset, reach;     /* reach is the largest size of code - offset */
+    bool has_minimum;
+} format;
+
+#define NP_QUANTIZED(X) \
+    X(Q4_0) X(Q4_1) X(Q5_0) X(Q5_1) X(Q8_0) X(IQ4_NL) X(Q2_K) X(Q3_K) X(Q4_K) X(Q5_K) X(Q6_K) X(IQ4_XS)
+
+INLINE format format_of(int type) {
+    switch (type) {
+    case NP_F32:    return (format){type,   1,   4, 0,   4,   0,  0,   0,   0, false};
+    case NP_F16:
+    case NP_BF16:   return (format){type,   1,   2, 0,   0,   0,  0,   0,   0, false};
+    case NP_Q4_0:   return (format){type,  32,  18, 2,  18,   0, 32,   8,   8, false};
+    case NP_Q4_1:   return (format){type,  32,  20, 4,  20,   0, 32,   0,  15, true};
+    case NP_Q5_0:   return (format){type,  32,  22, 2,  22,   0, 32,  16,  16, false};
+    case NP_Q5_1:   return (format){type,  32,  24, 4,  24,   0, 32,  16,  16, true};
+    case NP_Q8_0:   return (format){type,  32,  34, 2,  34,   0, 32, 128, 128, false};
+    case NP_IQ4_NL: return (format){type,  32,  18, 2,  18,   0, 32, 128, 128, false};
+    case NP_Q2_K:   return (format){type, 256,  84, 0,  80,  80, 16,   0,   3, true};
+    case NP_Q3_K:   return (format){type, 256, 110, 0, 108, 108, 16,   4,   4, false};
+    case NP_Q4_K:   return (format){type, 256, 144, 4, 144,   0, 32,   0,  15, true};
+    case NP_Q5_K:   return (format){type, 256, 176, 4, 176,   0, 32,   0,  31, true};
+    case NP_Q6_K:   return (format){type, 256, 210, 0, 208, 208, 16,  32,  32, false};
+    case NP_IQ4_XS: return (format){type, 256, 136, 4, 136,   0, 32, 128, 128, false};
+    default:        return (format){type,   1,   0, 0,   0,   0,  0,   0,   0, false};
+    }
+}
+
+/* Whole-byte weights, whose products do not fit in 16 bits for long. */
+INLINE bool is_wide(format f) { return f.reach > 32; }
+
+#endif

@@ -1,0 +1,247 @@
+/* Quantized weights times quantized activations.
+ *
+ * One token decodes the weights in registers, and is bound by memory. Several tokens unpack a chunk
+ * once, into the first cache, and run a register tile of TILE_TOKENS x TILE_VECTORS over it, bound by
+ * integer multiplies. Both are `multiply_tile`, so both give the same bits.
+ *
+ * A step multiplies a vector of weights (lanes are rows) by one 32-bit word of a token's
+ * activations. An instruction set supplies:
+ *
+ *   steps_per_quad(f)          1 if a word is four int8; 2 if it is two int16
+ *   levels(f)                  the largest quantized activation
+ *   run_length(f)              columns that it can sum before the sum must be widened
+ *   operand(f, codes, part)    weights ready for a step
+ *   store_words(f, to, q)      LANES activations, as words
+ *   seed(f, lane_sums)         where a run's sum starts, if the set leaves f.offset in its operands
+ *   dot_start, dot_step        a dot_sum over a run; load_words fetches four words for the steps
+ *   dot_total, dot_add_scaled  the sum as int32; total + sum * dot_scale(scale)
+ */
+#ifndef NP_QUANTIZED_H
+#define NP_QUANTIZED_H
+
+#include "kernels/blocks.h"
+
+/* A token's activations for one chunk. An input is [chunk][token], so a tile reads one stream. */
+typedef struct {
+    int32_t seeds[16]; /* by run */
+    float sums[16];    /* by group: the sum of the dequantized activations */
+    float deltas[8];   /* by block */
+    int32_t words[];
+} record;
+
+typedef struct {
+    vi scales[16][PANEL_VECTORS];
+    vf minimums[16][PANEL_VECTORS];
+    vf deltas[8][PANEL_VECTORS];
+    vi operands[PANEL_VECTORS / TILE_VECTORS][2 * CHUNK / 4][TILE_VECTORS];
+} unpacked;
+
+_Static_assert(sizeof(unpacked) <= NP_MULTIPLY_SCRATCH, "the scratch must hold a chunk");
+_Static_assert(TILE_TOKENS <= NP_TILE_TOKENS, "a tile may not overrun the padding");
+
+INLINE size_t record_bytes(format f) { return sizeof(record) + (size_t)(CHUNK * steps_per_quad(f)); }
+
+INLINE record *record_at(format f, const np_input *input, int chunk, int token) {
+    size_t index = (size_t)chunk * (size_t)input->tokens + (size_t)token;
+    return (record *)(input->data + index * record_bytes(f));
+}
+
+INLINE void quantize_block(format f, const float *x, record *to, int column) {
+    /* Compared as integers, a NaN is the largest, so it reaches the delta and then the logits. */
+    vi largest = {0};
+    for (int i = 0; i < f.block; i += LANES) largest = max_i(largest, (vi)abs_f(load(x + i)));
+    float peak = ((vf)splat_i(max_lanes_i(largest)))[0], step = peak * (1.0f / (float)levels(f));
+    bool usable = peak > 1e-30f && peak < INFINITY;
+    vf inverse = splat(usable ? (float)levels(f) / peak : 0);
+    to->deltas[column / f.block] = step;
+    for (int at = 0; at < f.block; at += f.group) {
+        vi group_sums = {0};
+        EACH(run, f.group / run_length(f)) {
+            int start = at + run * run_length(f);
+            vi run_sums = {0};
+            EACH(i, run_length(f) / LANES) {
+                vi q = usable ? round_i(load(x + start + i * LANES) * inverse) : (vi){0};
+                store_words(f, to->words + (column + start + i * LANES) / 4 * steps_per_quad(f), q);
+                run_sums += q;
+            }
+            if (is_seeded(f)) to->seeds[(column + start) / run_length(f)] = seed(f, run_sums);
+            group_sums += run_sums;
+        }
+        if (f.has_minimum) to->sums[(column + at) / f.group] = step * sum_lanes(to_float(group_sums));
+    }
+}
+
+INLINE void prepare_quantized(format f, const np_input *input, int token, const float *x) {
+    for (int column = 0; column < input->columns; column += f.block)
+        quantize_block(f, x + column, record_at(f, input, column / CHUNK, token), column % CHUNK);
+    if (token == input->tokens - 1 && token > 0) /* the last tile reads past the last token */
+        memset(record_at(f, input, np_ceil_div(input->columns, CHUNK), 0), 0,
+               NP_TILE_TOKENS * record_bytes(f));
+}
+
+INLINE void prefetch_group(format f, const uint8_t *chunk, unsigned g) {
+    uintptr_t ahead = (uintptr_t)chunk + g * (unsigned)(chunk_bytes(f) / 8) + LOOK_AHEAD;
+    EACH(line, np_ceil_div(chunk_bytes(f) / 8, 64)) prefetch(ahead + 64u * (unsigned)line);
+}
+
+INLINE void unpack(format f, const uint8_t *chunk, int columns, unpacked *to) {
+    for (unsigned g = 0; g < (unsigned)columns / 32; g++) {
+        prefetch_group(f, chunk, g);
+        for (int v = 0; v < PANEL_VECTORS; v++) {
+            vi(*steps)[TILE_VECTORS] = to->operands[v / TILE_VECTORS] + g * 8 * (unsigned)steps_per_quad(f);
+            EACH(quad, 8) EACH(part, steps_per_quad(f))
+                steps[quad * steps_per_quad(f) + part][v % TILE_VECTORS] =
+                    operand(f, codes(f, chunk, g, 4u * (unsigned)quad, v), part);
+#ifdef PAIRED_TOKENS
+            EACH(i, 4) pair_operands(&steps[2 * i][v % TILE_VECTORS], &steps[2 * i + 1][v % TILE_VECTORS]);
+#endif
+            if (f.block != CHUNK || g == 0) to->deltas[g][v] = delta(f, chunk, 32 * g, v);
+            EACH(i, 32 / f.group) {
+                unsigned s = g * (unsigned)(32 / f.group) + (unsigned)i;
+                if (f.block == CHUNK) to->scales[s][v] = dot_scale(f, scale(f, chunk, s, v));
+                if (f.has_minimum) to->minimums[s][v] = minimum(f, chunk, s, v);
+            }
+        }
+    }
+}
+
+/* What a tile works on. Everything but the pointers and `first` is a compile-time constant. */
+typedef struct {
+    format f;
+    bool packed;         /* weights come from `chunk`; otherwise from `ready` */
+    int tokens, vectors; /* the tile's shape */
+    const uint8_t *chunk;
+    const unpacked *ready;
+    int first;           /* its first vector of rows */
+    const uint8_t *records;
+} tile;
+
+/* Accumulators are [token * vectors + vector]. */
+#define TILE_SIZE (TILE_TOKENS * TILE_VECTORS > PANEL_VECTORS ? TILE_TOKENS * TILE_VECTORS : PANEL_VECTORS)
+
+INLINE const record *token_of(tile k, int t) {
+    return (const record *)(k.records + (size_t)t * record_bytes(k.f));
+}
+
+/* Sum the run of columns that starts at 32 * g + start. */
+INLINE void sum_run(tile k, unsigned g, int start, dot_sum *sums) {
+    format f = k.f;
+    int per_quad = steps_per_quad(f);
+    size_t run = (size_t)g * (size_t)(32 / run_length(f)) + (size_t)(start / run_length(f));
+    size_t first_step = ((size_t)g * 8 + (size_t)start / 4) * (size_t)per_quad;
+    EACH(t, k.tokens) EACH(v, k.vectors)
+        sums[t * k.vectors + v] = dot_start(f, is_seeded(f) ? token_of(k, t)->seeds[run] : 0);
+    EACH(four, run_length(f) / 16 * per_quad) {
+        dot_words a[TILE_TOKENS];
+        EACH(t, k.tokens) a[t] = load_words(token_of(k, t)->words + first_step + 4 * four);
+        const vi(*ready)[TILE_VECTORS] =
+            k.packed ? NULL : k.ready->operands[k.first / TILE_VECTORS] + first_step + 4 * four;
+#ifdef PAIRED_TOKENS
+        if (!k.packed) {
+            paired_steps(sums, ready, a);
+            continue;
+        }
+#endif
+        EACH(j, 4) {
+            unsigned i = (unsigned)(start + (4 * four + j) / per_quad * 4);
+            if (k.packed) {
+                EACH(v, k.vectors) {
+                    vi w = operand(f, codes(f, k.chunk, g, i, k.first + v), j % per_quad);
+                    sums[v] = dot_step(f, sums[v], w, a[0], j, four + j == 0);
+                }
+            } else {
+                vi w[TILE_VECTORS];
+                EACH(v, k.vectors) w[v] = ready[j][v];
+                EACH(t, k.tokens) EACH(v, k.vectors)
+                    sums[t * k.vectors + v] = dot_step(f, sums[t * k.vectors + v], w[v], a[t], j, four + j == 0);
+            }
+        }
+    }
+#ifdef PAIRED_TOKENS
+    if (!k.packed) unpair_sums(sums);
+#endif
+}
+
+/* out += delta * totals + minimums * sums, for the block that starts at column 32 * g. */
+INLINE void finish_block(tile k, unsigned g, const vi *totals, float *out) {
+    format f = k.f;
+    vf results[TILE_SIZE];
+    EACH(v, k.vectors) {
+        vf d = k.packed ? delta(f, k.chunk, 32 * g, k.first + v) : k.ready->deltas[g][k.first + v];
+        EACH(t, k.tokens)
+            results[t * k.vectors + v] =
+                madd(to_float(totals[t * k.vectors + v]), d * token_of(k, t)->deltas[g],
+                     load(out + t * NP_PANEL + v * LANES));
+    }
+    EACH(i, f.has_minimum ? f.block / f.group : 0) EACH(v, k.vectors) {
+        unsigned s = g + (unsigned)i;
+        vf m = k.packed ? minimum(f, k.chunk, s, k.first + v) : k.ready->minimums[s][k.first + v];
+        EACH(t, k.tokens)
+            results[t * k.vectors + v] = madd(m, splat(token_of(k, t)->sums[s]), results[t * k.vectors + v]);
+    }
+    EACH(t, k.tokens) EACH(v, k.vectors) store(out + t * NP_PANEL + v * LANES, results[t * k.vectors + v]);
+}
+
+/* Add 32 columns, each run times its integer scale, to a 256-value block's totals. */
+INLINE void add_scaled_group(tile k, unsigned g, vi *totals) {
+    format f = k.f;
+    if (k.packed && k.first == 0) prefetch_group(f, k.chunk, g);
+    EACH(run, 32 / run_length(f)) {
+        dot_sum sums[TILE_SIZE];
+        sum_run(k, g, run * run_length(f), sums);
+        unsigned s = g * (unsigned)(32 / f.group) + (unsigned)(run * run_length(f) / f.group);
+        EACH(v, k.vectors) {
+            vi by = k.packed ? dot_scale(f, scale(f, k.chunk, s, k.first + v)) : k.ready->scales[s][k.first + v];
+            EACH(t, k.tokens)
+                totals[t * k.vectors + v] = dot_add_scaled(f, totals[t * k.vectors + v], sums[t * k.vectors + v], by);
+        }
+    }
+}
+
+INLINE void multiply_tile(tile k, int columns, float *out) {
+    vi totals[TILE_SIZE];
+    if (k.f.block == CHUNK) {
+        EACH(i, k.tokens * k.vectors) totals[i] = (vi){0};
+        /* Taking packed groups in pairs makes the choice of nibble a constant. */
+        int together = k.packed ? 2 : 1;
+        _Pragma("GCC unroll 1") for (unsigned n = 0; n < 8u / (unsigned)together; n++)
+            EACH(i, together) add_scaled_group(k, n * (unsigned)together + (unsigned)i, totals);
+        finish_block(k, 0, totals, out);
+        return;
+    }
+    _Pragma("GCC unroll 1") for (unsigned g = 0; g < (unsigned)columns / 32; g++) {
+        dot_sum sums[TILE_SIZE];
+        if (k.packed && k.first == 0) prefetch_group(k.f, k.chunk, g);
+        sum_run(k, g, 0, sums);
+        EACH(i, k.tokens * k.vectors) totals[i] = dot_total(k.f, sums[i]);
+        finish_block(k, g, totals, out);
+    }
+}
+
+INLINE void multiply_one(format f, const uint8_t *panel, const np_input *input, int token,
+                         float *restrict out) {
+    EACH(v, PANEL_VECTORS) store(out + v * LANES, (vf){0});
+    for (int c = 0; c * CHUNK < input->columns; c++, panel += chunk_bytes(f)) {
+        const uint8_t *records = (const uint8_t *)record_at(f, input, c, token);
+        _Pragma("GCC unroll 1") for (int v = 0; v < PANEL_VECTORS; v += DECODE_VECTORS)
+            multiply_tile((tile){f, true, 1, DECODE_VECTORS, panel, NULL, v, records},
+                          np_min(CHUNK, input->columns - c * CHUNK), out + v * LANES);
+    }
+}
+
+INLINE void multiply_many(format f, const uint8_t *panel, const np_input *input, int first, int count,
+                          float *restrict out, unpacked *restrict ready) {
+    memset(out, 0, sizeof(float) * NP_PANEL * (size_t)(np_ceil_div(count, TILE_TOKENS) * TILE_TOKENS));
+    for (int c = 0; c * CHUNK < input->columns; c++, panel += chunk_bytes(f)) {
+        int columns = np_min(CHUNK, input->columns - c * CHUNK);
+        unpack(f, panel, columns, ready);
+        for (int t = 0; t < count; t += TILE_TOKENS) {
+            const uint8_t *records = (const uint8_t *)record_at(f, input, c, first + t);
+            _Pragma("GCC unroll 1") for (int v = 0; v < PANEL_VECTORS; v += TILE_VECTORS)
+                multiply_tile((tile){f, false, TILE_TOKENS, TILE_VECTORS, NULL, ready, v, records},
+                              columns, out + t * NP_PANEL + v * LANES);
+        }
+    }
+}
+
+#endif
