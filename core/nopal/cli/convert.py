@@ -95,7 +95,7 @@ def _lines(report: Report, snr_floor: float) -> Iterator[str]:
     if not lossy:
         return
     figures = [(tensor.mse, tensor.snr, tensor.cosine) for tensor in lossy]
-    rows = [
+    rows: list[tuple[str, *tuple[float, ...]]] = [
         (label, *map(average, zip(*figures, strict=True)))
         for label, average in (("mean", statistics.fmean), ("median", statistics.median))
     ]

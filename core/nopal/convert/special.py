@@ -20,7 +20,7 @@ def special_ids(
     """Keys under `tokenizer.ggml`. The tokenizer's own files know best, then the configs."""
     named = (settings, read_json(checkpoint.folder / "special_tokens_map.json"))
     numbered = (read_json(checkpoint.folder / "generation_config.json"), checkpoint.config)
-    ids = {text: id_ for id_, text in enumerate(texts)}
+    ids: dict[Any, int] = {text: id_ for id_, text in enumerate(texts)}
 
     def candidates(role: str) -> list[int]:
         found: list[Any] = []

@@ -50,7 +50,7 @@ class Weight:
         if count != stored.nbytes:
             raise ModelError(f"{self.path} was cut short while it was read")
         if self.dtype == "BF16":  # the upper half of a float32
-            return np.left_shift(stored, 16, dtype=np.uint32).view(np.float32)
+            stored = np.left_shift(stored, 16, dtype=np.uint32).view(np.float32)
         with np.errstate(over="ignore"):
             return stored.astype(np.float32, copy=False)
 

@@ -3,13 +3,14 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from numbers import Real
 from pathlib import Path
 from typing import Any, TypeVar, overload
 
 import numpy as np
 from numpy.typing import NDArray
 
-from nopal.errors import InputError, ModelError
+from nopal.errors import ModelError, PluginError
 from nopal.graph.rope import Pairing
 
 _REQUIRED: Any = object()
@@ -114,18 +115,18 @@ class Conversion:
 
     def __post_init__(self) -> None:
         if not isinstance(self.architecture, str) or not self.architecture:
-            raise InputError(f"a Conversion's architecture is a name, not {self.architecture!r}")
+            raise PluginError(f"a Conversion's architecture is a name, not {self.architecture!r}")
         for name in ("names", "metadata", "transforms", "vectors"):
             given = getattr(self, name)
             if not isinstance(given, Mapping) or not all(isinstance(key, str) for key in given):
-                raise InputError(f"a Conversion's {name} must be a dict whose keys are strings")
+                raise PluginError(f"a Conversion's {name} must be a dict whose keys are strings")
         if not all(isinstance(name, str | None) for name in self.names.values()):
-            raise InputError("each of a Conversion's names must be a string or None")
+            raise PluginError("each of a Conversion's names must be a string or None")
         if not all(map(callable, self.transforms.values())):
-            raise InputError("each of a Conversion's transforms must be a function")
+            raise PluginError("each of a Conversion's transforms must be a function")
         for name, values in self.vectors.items():
-            vector = np.asarray(values, np.float64)
-            if vector.ndim != 1 or not vector.size or not (np.abs(vector) < 1e38).all():
-                raise InputError(f"the vector {name} must be a sequence of finite numbers")
+            numbers = (isinstance(value, Real) and math.fabs(value) < 1e38 for value in values)
+            if not len(values) or not all(numbers):
+                raise ModelError(f"the vector {name} must be a sequence of finite numbers")
         if self.pairing not in ("adjacent", "halves"):
-            raise InputError(f"pairing must be 'adjacent' or 'halves', not {self.pairing!r}")
+            raise PluginError(f"pairing must be 'adjacent' or 'halves', not {self.pairing!r}")

@@ -44,13 +44,7 @@ class Snapshot:
         if not self.offline:
             with _quiet(), _explained(self.repo):
                 bar = _bar(f"Downloading {Path(file).name}", progress)
-                hf_hub_download(
-                    self.repo,
-                    file,
-                    revision=self.commit,
-                    endpoint=constants.ENDPOINT,
-                    tqdm_class=bar,
-                )
+                hf_hub_download(self.repo, file, revision=self.commit, tqdm_class=bar)
         return self.folder / file
 
 

@@ -1,0 +1,43 @@
+import codecs
+
+import pytest
+
+from nopal.errors import InputError
+from nopal.sources import read_text
+
+TEXTS = ["", "a", "¿Qué es un nopal?\n\nUn cactus 🌵\n", "仙人掌一\nкактус"]
+
+
+@pytest.mark.parametrize("text", TEXTS)
+@pytest.mark.parametrize("ending", ["\n", "\r\n", "\r"])
+def test_every_marked_encoding_and_line_end_gives_the_same_text(text, ending):
+    saved = text.replace("\n", ending)
+    assert read_text(saved.encode()) == text
+    for encoding in ("utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"):
+        assert read_text(f"\ufeff{saved}".encode(encoding)) == text
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+def test_unmarked_utf16_is_read_when_it_is_mostly_latin(encoding):
+    assert read_text(TEXTS[2].encode(encoding)) == TEXTS[2]
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        ("one\ntwo\ncafé au lait".encode("cp1252"), "not UTF-8 text: line 3 has the byte 0xE9"),
+        (codecs.BOM_UTF16_LE + b"a\0b", "not UTF-16-LE text"),
+        (b"GGUF\3\0\0\0", "NUL bytes"),
+    ],
+)
+def test_anything_else_is_refused_with_the_files_name(tmp_path, data, message):
+    path = tmp_path / "mi señal.txt"
+    path.write_bytes(data)
+    with pytest.raises(InputError, match=f"mi señal.txt is .*{message}"):
+        read_text(path)
+
+
+def test_a_file_that_cannot_be_read_is_named(tmp_path):
+    for path, reason in ((tmp_path / "absent", "No such file"), (tmp_path, "Is a directory")):
+        with pytest.raises(InputError, match=f"cannot read {path}: {reason}"):
+            read_text(str(path))
