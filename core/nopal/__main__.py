@@ -1,0 +1,6 @@
+"""`python -m nopal`"""
+
+from nopal.cli import main
+
+if __name__ == "__main__":
+    main(prog_name="nopal")
