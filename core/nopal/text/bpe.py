@@ -87,7 +87,7 @@ class Encoder:
         unknown = self._vocabulary.unknown
         if self._vocabulary.sentencepiece and unknown not in (None, *self._vocabulary.ends):
             return [unknown if id == self._missing and unknown is not None else id for id in ids]
-        char = text[encoding.token_to_chars(ids.index(self._missing))[0]]
+        char = text[encoding.offsets[ids.index(self._missing)][0]]
         raise InputError(
             f"the model's vocabulary cannot spell {char!r} (U+{ord(char):04X}); remove it"
         )

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 SECONDS = 2.0  # of this thread's CPU time, so that a busy machine refuses nothing
 SECONDS_PER_MESSAGE = 0.001
 MAX_BYTES = 128 << 20  # of all the values that it makes, freed or not
+BYTES_PER_MESSAGE = 4096
 MAX_VALUE_CHARS = 16 << 20  # of one value, written out
 MAX_INTEGER_BITS = 64
 MAX_CALL_DEPTH = 64
@@ -28,7 +29,7 @@ class Budget:
         self._seconds = SECONDS + SECONDS_PER_MESSAGE * messages
         self._deadline = time.thread_time() + self._seconds
         self._ticks = 0
-        self._bytes = MAX_BYTES
+        self._bytes = self._allowance = MAX_BYTES + BYTES_PER_MESSAGE * messages
         self._sizes: dict[int, tuple[object, int]] = {}  # holds each object, so ids stay unique
 
     def tick(self) -> None:
@@ -39,7 +40,7 @@ class Budget:
     def expect(self, size: int) -> None:
         """Refuse an operation that could take this many bytes, before it runs."""
         if size > self._bytes:
-            raise LimitError(f"it needs more than {MAX_BYTES >> 20} MB")
+            raise LimitError(f"it needs more than {self._allowance >> 20} MB")
 
     def charge(self, value: T) -> T:
         """Count a value that the template has just made."""

@@ -112,7 +112,8 @@ class ChatTemplate:
         """The format's output, with adjacent strings joined."""
         parts: list[Any] = []
         try:
-            for is_text, run in groupby(self._format(turns, tools), lambda p: isinstance(p, str)):
+            for is_text, group in groupby(self._format(turns, tools), lambda p: isinstance(p, str)):
+                run = list(group)
                 parts += ["".join(map(str, run))] if is_text else run
             if wrong := [part for part in parts if not isinstance(part, str | Marker)]:
                 raise TypeError(f"it yielded a {type(wrong[0]).__name__}, not a str or a Marker")

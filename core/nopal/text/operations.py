@@ -6,7 +6,9 @@ before it runs. The others are charged afterwards. What is not listed is not ava
 
 import json
 import re
+import string
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from nopal.text.budget import MAX_INTEGER_BITS, LimitError, budget
@@ -79,15 +81,18 @@ def formatted(value: Any, *args: Any, **kwargs: Any) -> int:
     text = str(value)
     fields = text.count("%") + text.count("{")
     budget.get().expect(OBJECT * len(text))
-    if re.search(r"%(\(.{0,80}\))?[^a-zA-Z%]{0,80}\*|:[^{}]{0,80}\{", text):
-        raise LimitError("it formats with a variable width")
+    with suppress(ValueError):  # braces need not pair in a % format
+        if any("{" in (spec or "") for _, _, spec, _ in string.Formatter().parse(text)):
+            raise LimitError("it formats with a variable width")
     widths = sum(int(digits.lstrip("0")[:12] or 0) for digits in re.findall(r"\d+", text))
+    if "*" in text:  # %*s takes its width from the arguments
+        widths += sum(abs(arg) for arg in args if isinstance(arg, int))
     return CHAR * (widths + 10 * fields * _size((args, kwargs)))
 
 
 def operator(symbol: str, left: Any, right: Any) -> int:
     if symbol == "%" and isinstance(left, str):
-        return formatted(left, right)
+        return formatted(left, *(right if isinstance(right, tuple) else [right]))
     if symbol == "*":
         for sequence, times in ((left, right), (right, left)):
             if isinstance(sequence, str | list | tuple) and isinstance(times, int):
@@ -121,8 +126,9 @@ def _each(names: str, estimate: Estimate) -> dict[str, Estimate]:
 
 FILTERS: dict[str, Estimate] = {
     **_each("abs capitalize count d default dictsort first float int items last length", _modest),
-    **_each("lower max min reverse safe string tojson truncate upper", _modest),
-    **_each("e escape list map reject rejectattr select selectattr title unique", _itemized),
+    **_each("lower reverse safe string tojson truncate upper", _modest),
+    **_each("e escape list map max min title unique wordcount", _itemized),
+    **_each("reject rejectattr select selectattr", _itemized),
     **_each("groupby sort", _sorted),
     "center": _padded,
     "format": formatted,
@@ -132,7 +138,6 @@ FILTERS: dict[str, Estimate] = {
     "round": _rounded,
     "sum": _summed,
     "trim": _searched,
-    "wordcount": _itemized,
 }
 STRING_METHODS: dict[str, Estimate] = {
     **_each("capitalize casefold count endswith find index lower partition", _modest),

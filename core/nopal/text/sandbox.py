@@ -10,10 +10,11 @@ from typing import Any, NoReturn
 
 import jinja2
 from jinja2 import nodes
+from jinja2.exceptions import SecurityError
 from jinja2.ext import Extension
 from jinja2.parser import Parser
 from jinja2.runtime import Context, LoopContext
-from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
+from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Cycler, Namespace
 from jinja2.visitor import NodeTransformer
 from markupsafe import escape
@@ -138,11 +139,12 @@ def _metered(function: Callable[..., Any], estimate: operations.Estimate) -> Cal
         for argument in (value, *args, *kwargs.values()):
             spent.size(argument)
         spent.expect(estimate(value, *args, **kwargs))
-        first = {
-            "context": [context],
-            "eval_context": [context.eval_ctx],
-            "environment": [context.environment],
-        }.get(wants, [])
+        offered = {
+            "context": context,
+            "eval_context": context.eval_ctx,
+            "environment": context.environment,
+        }
+        first = [offered[wants]] if wants else []
         result = function(*first, value, *args, **kwargs)
         if isinstance(result, Iterator) and not isinstance(result, LoopContext):
             return iter(spent.charge(list(result)))
@@ -218,14 +220,16 @@ class _Environment(ImmutableSandboxedEnvironment):
         budget.get().expect(operations.operator(operator, left, right))
         return budget.get().charge(super().call_binop(context, operator, left, right))
 
-    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         spent = budget.get()
         given = {k: v for k, v in kwargs.items() if k not in ("_loop_vars", "_block_vars")}
         if isinstance(owner := getattr(function, "__self__", None), str):
             args = tuple(list(arg) if isinstance(arg, Iterator) else arg for arg in args)
             spent.expect(operations.STRING_METHODS[function.__name__](owner, *args, **given))
-        if not all(isinstance(arg, str | int) for arg in (*args, *given.values())) or len(args) > 2:
-            spent.size((args, given))
+        elif isinstance(function, LoopContext):
+            args = tuple(map(_items, args))
+        if len(args) > 2 or not all(isinstance(a, str | int) for a in (*args, *given.values())):
+            spent.size((args, given))  # a macro can keep its extra arguments as a container
         if spent.depth >= MAX_CALL_DEPTH:
             raise LimitError(f"its calls nest more than {MAX_CALL_DEPTH} deep")
         spent.depth += 1
