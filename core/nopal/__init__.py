@@ -62,12 +62,12 @@ else:
         "ToolCall": "text",
     }
 
-    def __getattr__(name):
+    def __getattr__(name: str) -> object:
         if name == "__version__":
             return _import_module("importlib.metadata").version("nopal")
         if name not in _HOMES:
             raise AttributeError(f"module 'nopal' has no attribute {name!r}")
         return getattr(_import_module(f"nopal.{_HOMES[name]}"), name)
 
-    def __dir__():
+    def __dir__() -> list[str]:
         return sorted({*globals(), *__all__})

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from nopal.engine import Sequence
-from nopal.errors import CancelledError, NopalError
+from nopal.errors import CancelledError, InputError, NopalError
 
 T = TypeVar("T")
 
@@ -15,6 +15,8 @@ class Cancel(threading.Event):
     """One call's own flag. It follows the caller's event, which other calls may share."""
 
     def __init__(self, outer: threading.Event | None = None) -> None:
+        if not isinstance(outer, threading.Event | None):
+            raise InputError(f"cancel must be a threading.Event, not {outer!r}")
         super().__init__()
         self._outer = outer
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from importlib import import_module
 from pathlib import Path
+from threading import Event
 from types import ModuleType
 from typing import Any, Literal, Self
 
@@ -10,12 +11,12 @@ import numpy as np
 
 from nopal.checks import whole
 from nopal.engine import Engine
-from nopal.errors import InputError, ModelError, NopalError
+from nopal.errors import InputError, NopalError
 from nopal.files import ModelFile
 from nopal.graph.values import Floats
 from nopal.hooks.network import Network
 from nopal.hooks.scopes import Stage
-from nopal.runtime.cache import Cache
+from nopal.runtime.cache import Cache, Cancel
 from nopal.runtime.loading import load
 from nopal.runtime.prompts import Message, Prompter, Tool
 from nopal.runtime.replier import Replier
@@ -86,27 +87,27 @@ class Model(Replier):
         *,
         pooling: Literal["mean", "last"] = "mean",
         normalize: bool = True,
+        cancel: Event | None = None,
     ) -> Floats:
         """The pooled final hidden state of each text, a row each. One string gives one vector."""
         if pooling not in ("mean", "last"):
             raise InputError(f'pooling must be "mean" or "last", not {pooling!r}')
-        if isinstance(texts, str):
-            vector: Floats = self.embed([texts], pooling=pooling, normalize=normalize)[0]
-            return vector
+        if not isinstance(normalize, bool):
+            raise InputError(f"normalize must be True or False, not {normalize!r}")
+        if single := isinstance(texts, str):
+            texts = [texts]
         if not isinstance(texts, Iterable) or isinstance(texts, bytes | Mapping):
             raise InputError(f"texts must be a list of strings, not {type(texts).__name__}")
         self._check_open()
-        hidden = self._network.hidden
+        hidden, call = self._network.hidden, Cancel(cancel)
         inputs = [self._prompter.raw(text, f"texts[{i}]") for i, text in enumerate(texts)]
         vectors = np.empty((len(inputs), hidden.width), np.float32)
         for row, ids in enumerate(inputs):
-            (states,) = self._engine.evaluate([hidden], ids)
+            (states,) = self._engine.evaluate([hidden], ids, call)
             pooled = states.mean(0, dtype=np.float64) if pooling == "mean" else states[-1]
             length = np.linalg.norm(pooled.astype(np.float64)) if normalize else 1
             vectors[row] = pooled / (length or 1)
-        if not np.isfinite(vectors).all():
-            raise ModelError(f"{self.path} gives hidden states that are not finite")
-        return vectors
+        return vectors[0] if single else vectors
 
     def activations(
         self, prompt: str | Sequence[int], *, layers: int | Iterable[int] | None = None
@@ -114,6 +115,7 @@ class Model(Replier):
         """What passes between the hooks, as (layer, stage) to an array with a row for each token.
 
         The layer is None for the stages outside the layers, which naming `layers` leaves out.
+        NaN is returned, not refused, so that its source can be found.
         """
         self._check_open()
         stages = dict(self._network.stages)
@@ -123,7 +125,7 @@ class Model(Replier):
             wanted = {whole("layers", layer, -count, count - 1) % count for layer in named}
             stages = {stage: value for stage, value in stages.items() if stage[0] in wanted}
         ids = self._prompter.raw(prompt, "prompt")
-        arrays = self._engine.evaluate(list(stages.values()), ids) if stages else []
+        arrays = self._engine.evaluate(stages.values(), ids, finite=False)
         return dict(zip(stages, arrays, strict=True))
 
     def close(self) -> None:

@@ -29,8 +29,6 @@ class Session(Replier):
     ) -> Floats:
         """Append tokens. Return the logits after the last, or with `all_logits` after each."""
         checked = token_ids(ids, "ids", self._prompter.vocab, self._prompter.context)
-        if not isinstance(cancel, Event | None):
-            raise InputError(f"cancel must be a threading.Event, not {cancel!r}")
         call = Cancel(cancel)
         return self._cache.run(call, lambda s: s.eval(checked, all_logits=all_logits, cancel=call))
 

@@ -44,7 +44,10 @@ class Stream:
         return self
 
     def __next__(self) -> Piece:
-        if not self._reading.acquire(blocking=False):
+        # Once cancelled, whoever holds the lock (`close`, perhaps) is about to release it.
+        if not self._reading.acquire(blocking=False) and not (
+            self._generation.cancel.is_set() and self._reading.acquire(timeout=5)
+        ):
             raise NopalError("another thread is reading this stream")
         try:
             piece = self._generation.advance()

@@ -1,0 +1,67 @@
+"""Tiny chat models, and a way to put words in their mouths."""
+
+from nopal.testing import tiny_model
+
+CHATML = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+MISTRAL_TOKENS = (
+    *("[INST]", "[/INST]", "[TOOL_CALLS]"),
+    *("[AVAILABLE_TOOLS]", "[/AVAILABLE_TOOLS]", "[TOOL_RESULTS]", "[/TOOL_RESULTS]"),
+)
+WEATHER = {
+    "type": "function",
+    "function": {
+        "name": "weather",
+        "parameters": {
+            "type": "object",
+            "properties": {"city": {"enum": ["Oslo", "Zürich"]}},
+            "required": ["city"],
+        },
+    },
+}
+
+
+def chatml_file(path, *, pieces=(), **sizes):
+    """A llama with no tool format. `pieces` take the place of its last tokens."""
+    metadata = {"tokenizer.chat_template": CHATML}
+    controls = ("<|im_start|>", "<|im_end|>")
+    tiny = tiny_model("llama", control_tokens=controls, metadata=metadata, **sizes)
+    if pieces:
+        tiny.metadata["tokenizer.ggml.tokens"][-len(pieces) :] = pieces
+    return tiny.write(path)
+
+
+def mistral_file(path):
+    return tiny_model("llama", control_tokens=MISTRAL_TOKENS, context=2048).write(path)
+
+
+def user(text):
+    return [{"role": "user", "content": text}]
+
+
+def spell(model, *parts):
+    """Each part as the token of that spelling if there is one, or else byte by byte."""
+    ids = []
+    for part in parts:
+        id = model.tokenizer.token_id(part) if isinstance(part, str) else None
+        data = part.encode() if isinstance(part, str) else part
+        ids += [model.tokenizer.token_id(f"<0x{b:02X}>") for b in data] if id is None else [id]
+    return ids
+
+
+def saying(model, *parts):
+    """Options that make the model say the parts and then end, unless a constraint forbids it."""
+    ids = iter(spell(model, *parts))
+
+    def favour(_, logits):
+        logits[next(ids, model.tokenizer.eos_id)] = 1000
+        return logits
+
+    return {"logits_processor": favour, "temperature": 0}
+
+
+def endless(model):
+    """A logit_bias that forbids the end tokens of `chatml_file`."""
+    return {model.tokenizer.token_id(end): -1000 for end in ("</s>", "<|im_end|>")}
