@@ -5,6 +5,7 @@ import jsonschema
 import pytest
 
 import nopal
+from nopal.testing import tiny_model
 from scripted import WEATHER, chatml_file, mistral_file, saying, user
 
 PERSON = {
@@ -35,7 +36,15 @@ def mistral(tmp_path_factory):
         yield model
 
 
-@pytest.fixture(params=["plain", "mistral"])
+@pytest.fixture(scope="module")
+def llama3(tmp_path_factory):
+    names = "begin_of_text start_header_id end_header_id eot_id eom_id python_tag"
+    tiny = tiny_model("llama", context=2048, control_tokens=[f"<|{n}|>" for n in names.split()])
+    with nopal.load(tiny.write(tmp_path_factory.mktemp("m") / "m.gguf"), threads=1) as model:
+        yield model
+
+
+@pytest.fixture(params=["plain", "mistral", "llama3"])
 def model(request):
     return request.getfixturevalue(request.param)
 
@@ -83,6 +92,7 @@ def test_what_fits_is_left_as_the_model_wrote_it(plain, shape, text):
         (fitting({"not": {"type": "string"}}), "not"),
         (fitting({"type": "string", "format": "colour"}), "colour"),
         (fitting({"type": "integer", "minimum": 2, "maximum": 1}), "minimum"),
+        (fitting({"type": "string", "pattern": "(?<=a)b"}), "look-around"),
         (fitting({"$ref": "#/$defs/missing"}), "missing"),
         (fitting({"x-guidance": {"lenient": True}}), "x-guidance"),
         (fitting({"const": {1, 2}}), "not JSON"),
@@ -194,3 +204,11 @@ def test_tool_choice_none_leaves_the_tools_out(model):
 def test_a_bad_use_of_tools_is_refused(plain, options, cause):
     with pytest.raises(nopal.InputError, match=cause):
         plain.chat(user("Hi"), **options)
+
+
+def test_a_call_needs_no_marker_where_the_family_allows_that(llama3):
+    call = CALL.replace("arguments", "parameters")
+    reply = llama3.chat(user("Hi"), tools=[WEATHER], **saying(llama3, call))
+    assert (reply.text, reply.tool_calls[0].arguments) == ("", {"city": "Oslo"})
+    stream = llama3.chat(user("Hi"), tools=[WEATHER], stream=True, **saying(llama3, '{"nab'))
+    assert [piece.text for piece in stream] == ['{"nab']

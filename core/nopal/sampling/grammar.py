@@ -14,6 +14,8 @@ from nopal.text import Tokenizer
 
 # With no free whitespace, a model that likes newlines cannot spend its reply on them.
 _JSON = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+# What llguidance's errors say of our grammar's source, and of options that callers cannot set.
+_NOISE = re.compile(r"^at \d+\(\d+\): |\n *\d+ \|.*|Enable '\w+' option.*", re.DOTALL)
 _SPECIAL = b"\xff"  # how llguidance marks a token that no text stands for
 
 
@@ -74,8 +76,7 @@ class Constraint:
 
     def _check(self) -> None:
         if self._matcher.is_error():
-            lines = self._matcher.get_error().strip().splitlines()
-            reason = re.sub(r"^at \d+\(\d+\): ", "", lines[0])  # a place in our grammar
+            reason = " ".join(_NOISE.sub("", self._matcher.get_error()).split())
             raise InputError(f"{self._name}: the schema cannot be enforced: {reason[:500]}")
 
 
