@@ -1,0 +1,155 @@
+import json
+import re
+import signal
+import subprocess
+import sys
+import threading
+from contextlib import closing
+
+import openai
+import pytest
+
+import nopal
+from nopal.engine import Sequence
+from nopal.server.runner import listen
+from scripted import chatml_file, endless
+from served import Address, serving
+
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client on /v1/completions
+SHORT = {"prompt": "Hi", "max_tokens": 2}
+NOPAL = [sys.executable, "-c", "from nopal.cli import main; main()"]
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    path = chatml_file(tmp_path_factory.mktemp("m") / "m.gguf", context=1 << 17)
+    with nopal.load(path, threads=1, context=1 << 17) as model:
+        yield model
+
+
+class LongPrefill:
+    """Holds every prefill until it is released or cancelled."""
+
+    def __init__(self, monkeypatch):
+        self.entered, self.release, self.cancelled = (threading.Event() for _ in range(3))
+        resume = Sequence.resume
+
+        def held(sequence, ids, cancel=None):
+            self.entered.set()
+            for _ in range(3000):
+                if cancel.is_set():
+                    self.cancelled.set()
+                    break
+                if self.release.wait(0.01):
+                    break
+            return resume(sequence, ids, cancel=cancel)
+
+        monkeypatch.setattr(Sequence, "resume", held)
+
+
+@pytest.fixture
+def prefill(monkeypatch):
+    return LongPrefill(monkeypatch)
+
+
+def test_a_key_is_required_for_all_but_health(model):
+    with serving(model, api_key="secret") as server:
+        assert server.client("secret").models.list().data
+        with pytest.raises(openai.AuthenticationError):
+            server.client("secre").models.list()
+        assert server.ask("POST", "/v1/completions", SHORT)[0] == 401
+        assert server.ask("GET", "/v1/models", Authorization="Bearer é")[0] == 401
+        assert server.ask("GET", "/health")[0] == 200
+
+
+def test_a_web_page_is_refused_unless_its_origin_is_allowed(model):
+    page = "http://localhost:3000"
+    with serving(model) as server:
+        assert server.ask("POST", "/v1/completions", SHORT, Origin=page)[0] == 403
+    with serving(model, origins=[page], api_key="secret") as server:
+        headers = {"Origin": page, "Access_Control_Request_Method": "POST"}
+        with closing(server.send("OPTIONS", "/v1/completions", **headers)) as preflight:
+            assert preflight.getresponse().getheader("Access-Control-Allow-Origin") == page
+        for origin, status in [(page, 200), (page + "1", 403)]:
+            headers = {"Origin": origin, "Authorization": "Bearer secret"}
+            assert server.ask("POST", "/v1/completions", SHORT, **headers)[0] == status
+
+
+def test_an_oversized_body_gets_413_whether_or_not_it_declares_its_length(model):
+    body = json.dumps(SHORT).encode()
+    with serving(model, max_body=len(body)) as server:
+        assert server.ask("POST", "/v1/completions", body)[0] == 200
+        assert server.ask("POST", "/v1/completions", body + b" ")[0] == 413
+        assert server.ask("POST", "/v1/completions", iter([body, b" "]))[0] == 413
+
+
+def test_past_the_queue_a_request_gets_429_and_leaving_frees_a_place(model, prefill):
+    with serving(model, sessions=1, queue=1) as server:
+        first, second = (server.send("POST", "/v1/completions", SHORT) for _ in range(2))
+        server.wait_for(running=1, waiting=1)
+        with pytest.raises(openai.RateLimitError):
+            server.client().completions.create(model="m", **SHORT)
+        second.close()
+        server.wait_for(running=1, waiting=0)
+        third = server.send("POST", "/v1/completions", SHORT)
+        server.wait_for(running=1, waiting=1)
+        prefill.release.set()
+        assert [each.getresponse().status for each in (first, third)] == [200, 200]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_disconnect_cancels_the_prefill(model, prefill, stream):
+    with serving(model, sessions=1) as server:
+        with closing(server.send("POST", "/v1/completions", {**SHORT, "stream": stream})):
+            assert prefill.entered.wait(30)
+        assert prefill.cancelled.wait(30)
+        prefill.release.set()
+        answer = server.ask("POST", "/v1/completions", {**SHORT, "seed": 1})[1]
+        assert answer["choices"][0]["text"] == model.generate(**SHORT, seed=1).text
+
+
+def test_keep_alives_are_sent_during_the_prefill(model, prefill):
+    with serving(model, keep_alive=0.01) as server:
+        response = server.send("POST", "/v1/completions", {**SHORT, "stream": True}).getresponse()
+        assert response.readline() == b": keep-alive\n"
+        prefill.release.set()
+        assert response.read().endswith(b"data: [DONE]\n\n")
+
+
+def test_a_failure_after_a_stream_has_started_reaches_the_client(model, monkeypatch):
+    def fail(*_, **__):
+        raise nopal.ModelError("the logits are not finite")
+
+    monkeypatch.setattr(Sequence, "resume", fail)
+    with serving(model) as server, server.client() as client:
+        with pytest.raises(openai.APIError, match="not finite"):
+            list(client.completions.create(model="m", stream=True, **SHORT))
+        with pytest.raises(openai.InternalServerError, match="not finite"):
+            client.completions.create(model="m", **SHORT)
+
+
+def test_sigterm_ends_a_busy_server_cleanly(model):
+    command = [*NOPAL, "serve", model.path, "--port", "0", "-t", "1", "-c", str(1 << 17)]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            port = re.search(r"http://127\.0\.0\.1:(\d+)/v1", process.stderr.readline())[1]
+            request = {"prompt": "Hi", "max_tokens": 1 << 17, "logit_bias": endless(model), "n": 99}
+            chunks = (
+                Address(int(port)).client().completions.create(model="m", stream=True, **request)
+            )
+            next(chunks)
+            process.send_signal(signal.SIGTERM)
+            with pytest.raises(openai.APIError, match="shutting down"):
+                list(chunks)
+            assert (process.wait(30), process.stderr.read()) == (0, "")
+        finally:
+            process.kill()
+
+
+def test_a_port_that_is_taken_gets_one_clear_message(model):
+    with listen("127.0.0.1", 0) as taken:
+        command = [*NOPAL, "serve", model.path, "--port", str(taken.getsockname()[1])]
+        done = subprocess.run(command, capture_output=True, text=True, timeout=60)
+    assert done.returncode != 0
+    assert "cannot listen" in done.stderr
+    assert "Traceback" not in done.stderr
