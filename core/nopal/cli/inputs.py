@@ -1,0 +1,101 @@
+"""Text and JSON from arguments, files and pipes."""
+
+import json
+import os
+import select
+import sys
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+
+from nopal.cli import terminal
+from nopal.errors import InputError
+from nopal.textfile import read_text
+
+MAX_BYTES = 32 << 20
+PIPE_PATIENCE = 2.0  # seconds
+
+
+def argument(text: str, name: str) -> str:
+    """Typed text. Bytes that the locale cannot decode, as under LANG=C, are taken as UTF-8."""
+    try:
+        return text.encode(errors="surrogateescape").decode()
+    except UnicodeError:
+        raise InputError(f"{name} is not UTF-8 text; check the terminal's encoding") from None
+
+
+def read_file(path: str) -> str:
+    """The text of a file, or with `-` of the standard input."""
+    if path == "-" and sys.stdin is None:
+        raise InputError("the standard input is closed")
+    try:
+        with nullcontext(sys.stdin.buffer) if path == "-" else Path(path).open("rb") as file:
+            data = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"cannot read {_name(path)}: {error.strerror}") from error
+    if len(data) > MAX_BYTES:
+        raise InputError(f"{_name(path)} is larger than the limit of {MAX_BYTES >> 20} MiB")
+    return read_text(data, _name(path))
+
+
+def read_json(path: str, key: str) -> Any:
+    """A JSON file's list, which may also be under `key`, as in a request to OpenAI's API."""
+    value = _parse(read_file(path), _name(path))
+    if isinstance(value, dict) and value.keys() == {key}:
+        value = value[key]
+    if not isinstance(value, list) or not all(isinstance(item, dict) for item in value):
+        raise InputError(f'{_name(path)} must hold a list of objects, or {{"{key}": LIST}} alone')
+    return value
+
+
+def read_schema(source: str) -> Any:
+    """A schema that is written out, or the file that holds one."""
+    if source.lstrip().startswith("{") and not os.access(source, os.F_OK):
+        return _parse(argument(source, "--json-schema"), "--json-schema")
+    return _parse(read_file(source), _name(source))
+
+
+def on_terminal() -> bool:
+    return sys.stdin is not None and sys.stdin.isatty()
+
+
+def piped(*, wait: bool) -> str:
+    """What is piped in, if anything is.
+
+    ssh and many job runners leave a pipe open and never write to it. So a command that has other
+    input gives up on a silent pipe, and says so.
+    """
+    if sys.stdin is None or on_terminal():
+        return ""
+    if not wait and not _has_data():
+        terminal.note("Warning: going on without the standard input, which is silent; -f - waits")
+        return ""
+    return read_file("-")
+
+
+def _has_data() -> bool:
+    try:
+        return bool(select.select([sys.stdin], [], [], PIPE_PATIENCE)[0])
+    except (OSError, ValueError):  # it is in memory, with no descriptor
+        return True
+
+
+def _name(path: str) -> str:
+    return "the standard input" if path == "-" else path
+
+
+def _parse(text: str, name: str) -> Any:
+    try:
+        return json.loads(text, object_pairs_hook=_without_repeats)
+    except RecursionError:
+        raise InputError(f"{name} is nested too deeply") from None
+    except ValueError as error:
+        raise InputError(f"{name} is not valid JSON: {error}") from None
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for key, value in pairs:
+        if found.setdefault(key, value) != value:
+            raise ValueError(f"the key {key!r} has two different values")
+    return found

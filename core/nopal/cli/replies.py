@@ -1,0 +1,82 @@
+"""Print a reply, and its figures."""
+
+from __future__ import annotations
+
+import resource
+import sys
+from contextlib import suppress
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from nopal.cli import terminal
+from nopal.cli.progress import size_text
+
+if TYPE_CHECKING:
+    from nopal import Reply, Stats, Stream, Tokenizer
+
+
+def stream_text(stream: Stream) -> None:
+    """Write each piece as it comes. However the reply ends, its last line is ended."""
+    last = "\n"
+    try:
+        with stream:
+            for piece in stream:
+                last = piece.text or last
+                terminal.write(piece.text)
+    finally:
+        if not last.endswith("\n"):
+            terminal.write("\n")
+
+
+def as_json(reply: Reply, tokenizer: Tokenizer) -> dict[str, Any]:
+    def scored(id: int, logprob: float) -> dict[str, Any]:
+        return {"id": id, "token": tokenizer.token(id), "logprob": logprob}
+
+    logprobs = reply.logprobs and [
+        scored(entry.token, entry.logprob) | {"top": [scored(*pair) for pair in entry.top]}
+        for entry in reply.logprobs
+    ]
+    return {
+        "message": reply.message,
+        "finish_reason": reply.finish_reason,
+        "tokens": reply.tokens,
+        "logprobs": logprobs,
+        "stats": asdict(reply.stats) | {"peak_ram_bytes": peak_ram()},
+    }
+
+
+def stats_line(stats: Stats, context: int) -> str:
+    return " | ".join(
+        [
+            f"first token {stats.first_token_seconds:.2f} s",
+            f"prefill {stats.prompt_tokens - stats.cached_tokens} tokens"
+            + (f" (+{stats.cached_tokens} cached)" if stats.cached_tokens else "")
+            + _rate(stats.prefill_rate),
+            f"decode {stats.generated_tokens} tokens{_rate(stats.decode_rate)}",
+            f"context {used(stats)}/{context}",
+            f"peak RAM {size_text(peak_ram())}",
+        ]
+    )
+
+
+def used(stats: Stats) -> int:
+    return stats.prompt_tokens + stats.generated_tokens
+
+
+def dropped_line(stats: Stats) -> str:
+    return f"the {stats.dropped_messages} oldest messages were left out to fit the context"
+
+
+def peak_ram() -> int:
+    """The most bytes that this process has had in memory."""
+    with suppress(OSError):  # on Linux, getrusage also counts the process that started this one
+        for line in Path("/proc/self/status").read_bytes().splitlines():
+            if line.startswith(b"VmHWM:"):
+                return int(line.split()[1]) * 1024
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+
+
+def _rate(rate: float) -> str:
+    return f", {rate:.1f}/s" if rate else ""
