@@ -85,6 +85,10 @@ def test_converting_needs_no_torch_and_no_utf8_locale(tmp_path, expected):
         ("tokenizer_config.json", '{\n"a": "é"}'.encode("cp1252"), "line 2 has the byte 0xE9"),
         ("tokenizer_config.json", b'{"chat_template": "\\ud800"}', "is not Unicode"),
         ("tokenizer_config.json", b'{"added_tokens_decoder": [3]}', "malformed tokenizer"),
+        ("added_tokens.json", b'{"<a>": 1e999}', "added_tokens.json: the token id inf"),
+        ("generation_config.json", b'{"eos_token_id": ["2"]}', "config.json: the token id '2'"),
+        ("chat_template.JINJA", b"{{ x }}", "must be named chat_template.jinja"),
+        ("chat_template.jinja", b"", "chat_template.jinja is empty"),
         ("tokenizer.json", b'{"model": {"type": "Unigram"}}', "only BPE"),
         ("tokenizer.json", b"version https://git-lfs.github.com/spec/v1", "git lfs pull"),
         ("tokenizer.json", None, "no tokenizer.json or tokenizer.model"),
@@ -99,7 +103,7 @@ def test_converting_needs_no_torch_and_no_utf8_locale(tmp_path, expected):
 )
 def test_a_bad_file_is_named(tmp_path, name, data, message):
     folder = write_folder(tmp_path / "model")
-    (folder / name).unlink()
+    (folder / name).unlink(missing_ok=True)
     if data is not None:
         (folder / name).write_bytes(data)
     assert message in refusal(folder)

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import math
-import statistics
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
+from statistics import fmean, median
 from typing import TYPE_CHECKING
 
 import click
 
 from nopal import sources
 from nopal.checks import real
-from nopal.cli.progress import printable, progress_bars, size_text
+from nopal.cli.progress import progress_bars, size_text
+from nopal.cli.terminal import printable
 from nopal.convert import atomic
 from nopal.convert.folder import SNR_FLOOR, TYPES
 from nopal.sources.names import Name, identify
@@ -94,12 +95,12 @@ def _lines(report: Report, snr_floor: float) -> Iterator[str]:
     )
     if not lossy:
         return
-    figures = [(tensor.mse, tensor.snr, tensor.cosine) for tensor in lossy]
-    rows: list[tuple[str, *tuple[float, ...]]] = [
-        (label, *map(average, zip(*figures, strict=True)))
-        for label, average in (("mean", statistics.fmean), ("median", statistics.median))
+    mses, snrs, cosines = zip(*((t.mse, t.snr, t.cosine) for t in lossy), strict=True)
+    rows = [
+        ("mean", fmean(mses), fmean(snrs), fmean(cosines)),
+        ("median", median(mses), median(snrs), median(cosines)),
+        *((f"worst: {t.name} ({t.type})", t.mse, t.snr, t.cosine) for t in lossy[:WORST_SHOWN]),
     ]
-    rows += [(f"worst: {t.name} ({t.type})", t.mse, t.snr, t.cosine) for t in lossy[:WORST_SHOWN]]
     width = max(len(row[0]) for row in rows)
     yield ""
     yield f"{'':{width}}  {'MSE':>9}  {'SNR dB':>7}  {'cosine':>8}"

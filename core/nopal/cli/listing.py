@@ -1,11 +1,11 @@
 """nopal list"""
 
 import json
-from collections.abc import Sequence
 
 import click
 
-from nopal.cli.progress import printable, size_text
+from nopal.cli.progress import size_text
+from nopal.cli.terminal import show_table
 from nopal.sources import cache, names
 
 
@@ -35,18 +35,11 @@ def list_models(as_json: bool) -> None:
         rows = [
             (name, size_text(size), ", ".join(aliases_of(name))) for name, size in sizes.items()
         ]
-        _table([("MODEL", "SIZE", "ALIASES"), *rows])
+        show_table([("MODEL", "SIZE", "ALIASES"), *rows])
     else:
         click.echo("No models yet. Get one with `nopal pull NAME`.")
     ready = {name.lower() for name in sizes}
     if others := [target for target in aliases.values() if target.lower() not in ready]:
         click.echo()
         offers = [(target, ", ".join(aliases_of(target))) for target in dict.fromkeys(others)]
-        _table([("NOT DOWNLOADED", "ALIASES"), *offers])
-
-
-def _table(rows: Sequence[Sequence[str]]) -> None:
-    cells = [[printable(cell) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    for row in cells:
-        click.echo("  ".join(map(str.ljust, row, widths)).rstrip())
+        show_table([("NOT DOWNLOADED", "ALIASES"), *offers])

@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
+from nopal.cli.terminal import printable
+
 if TYPE_CHECKING:
     import rich.progress
 
@@ -21,11 +23,6 @@ def progress_bars() -> Iterator[Progress]:
         yield display.show
     finally:
         display.finish()
-
-
-def printable(text: object) -> str:
-    """Names come from files and hubs, so their control characters must not reach a terminal."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
 
 
 def size_text(size: int) -> str:

@@ -28,17 +28,22 @@ SETTINGS = (
 LFS_POINTER = "version https://git-lfs"
 
 
+def read_model_text(path: Path) -> str:
+    try:
+        text = read_text(path)
+    except InputError as error:
+        raise ModelError(str(error)) from error
+    if text.startswith(LFS_POINTER):
+        raise ModelError(f"{path} is a Git LFS pointer; run `git lfs pull`")
+    return text
+
+
 def read_json(path: Path, *, required: bool = False) -> dict[str, Any]:
     """The JSON object in a file, which is empty if an optional file is absent."""
     if not required and not path.exists():
         return {}
     try:
-        text = read_text(path)
-        if text.startswith(LFS_POINTER):
-            raise ModelError(f"{path} is a Git LFS pointer; run `git lfs pull`")
-        found = json.loads(text)
-    except InputError as error:
-        raise ModelError(str(error)) from error
+        found = json.loads(read_model_text(path))
     except (ValueError, RecursionError) as error:
         raise ModelError(f"{path} is not valid JSON: {error}") from None
     if not isinstance(found, dict):
@@ -73,6 +78,9 @@ def weight_names(folder: Path, names: Collection[str]) -> list[str]:
 def source_files(folder: Path) -> list[Path]:
     """Every file that the conversion depends on. It is an error if the folder holds no model."""
     names = file_names(folder)
+    for name in names:  # an optional file would otherwise be passed over in silence
+        if name.lower() in SETTINGS and name.lower() not in names:
+            raise ModelError(f"{folder / name} must be named {name.lower()}")
     weights = weight_names(folder, names) if "config.json" in names else []
     if not weights:
         raise ModelError(f"{folder} is a folder {lack(names)}")

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from nopal.convert.folder import read_json
+from nopal.convert.folder import read_json, read_model_text
 from nopal.convert.splitting import stages
+from nopal.errors import ModelError
 from nopal.hooks.conversion import Checkpoint
-from nopal.textfile import read_text
 
 Json = Mapping[str, Any]
 
@@ -19,16 +19,19 @@ def special_ids(
 ) -> dict[str, Any]:
     """Keys under `tokenizer.ggml`. The tokenizer's own files know best, then the configs."""
     named = (settings, read_json(checkpoint.folder / "special_tokens_map.json"))
-    numbered = (read_json(checkpoint.folder / "generation_config.json"), checkpoint.config)
+    configs = (checkpoint.folder / name for name in ("generation_config.json", "config.json"))
+    numbered = {path: read_json(path) for path in configs}
     ids: dict[Any, int] = {text: id_ for id_, text in enumerate(texts)}
 
     def candidates(role: str) -> list[int]:
         found: list[Any] = []
         for token in (file.get(f"{role}_token") for file in named):
             found.append(ids.get(token["content"] if isinstance(token, dict) else token))
-        for given in (file.get(f"{role}_token_id") for file in numbered):
-            found += given if isinstance(given, list) else [given]
-        return list(dict.fromkeys(n for n in found if type(n) is int and 0 <= n < len(texts)))
+        for path, file in numbered.items():
+            given = file.get(f"{role}_token_id")
+            listed = given if isinstance(given, list) else [given]
+            found += [token_id(id_, path) for id_ in listed if id_ is not None]
+        return list(dict.fromkeys(n for n in found if n is not None and 0 <= n < len(texts)))
 
     roles = {"bos": "bos", "unknown": "unk", "padding": "pad"}
     keys: dict[str, Any] = {
@@ -48,6 +51,12 @@ def special_ids(
     return keys
 
 
+def token_id(value: object, path: Path) -> int:
+    if type(value) is not int:
+        raise ModelError(f"{path}: the token id {value!r:.40} is not an integer")
+    return value
+
+
 def _leading_token(spec: Json) -> str | None:
     for stage in stages(spec.get("post_processor")):
         match stage:
@@ -65,8 +74,10 @@ def chat_templates(folder: Path, settings: Json) -> dict[str, Any]:
     if isinstance(given, str):
         given = [{"name": "default", "template": given}]
     templates = {str(entry["name"]): str(entry["template"]) for entry in given}
-    if (folder / "chat_template.jinja").exists():
-        templates["default"] = read_text(folder / "chat_template.jinja")
+    if (path := folder / "chat_template.jinja").exists():
+        templates["default"] = read_model_text(path)
+        if not templates["default"].strip():
+            raise ModelError(f"{path} is empty; restore it or delete it")
     keys: dict[str, Any] = {"tokenizer.chat_template": templates.pop("default", None)}
     keys["tokenizer.chat_templates"] = list(templates) or None
     return keys | {f"tokenizer.chat_template.{name}": text for name, text in templates.items()}

@@ -11,7 +11,7 @@ from gguf import TokenType
 
 from nopal.convert.folder import read_json
 from nopal.convert.pieces import Token, read_pieces
-from nopal.convert.special import chat_templates, special_ids
+from nopal.convert.special import chat_templates, special_ids, token_id
 from nopal.convert.splitting import pre_tokenizer_name, stages
 from nopal.errors import ModelError
 from nopal.hooks.conversion import Checkpoint
@@ -38,7 +38,7 @@ def tokenizer_metadata(checkpoint: Checkpoint, size: int, pre: str | None) -> di
         keys |= special_ids(checkpoint, spec, settings, [token.text for token in listed])
         templates = chat_templates(folder, settings)
     except (LookupError, TypeError, AttributeError, ValueError, RecursionError) as error:
-        raise ModelError(f"{folder} has a malformed tokenizer file: {error!r}") from error
+        raise ModelError(f"{folder} has a malformed tokenizer file: {error!r:.200}") from error
     if keys["model"] == "llama":
         keys["scores"] = np.array([token.score for token in listed], np.float32)
         listed = [_spaced(token) for token in listed]
@@ -110,16 +110,21 @@ def _bpe(folder: Path, spec: Json) -> tuple[dict[str, int], list[list[str]]]:
         raise ModelError(f"{folder / 'tokenizer.json'} is a {model['type']}; only BPE is supported")
     vocab = model["vocab"]
     if len({id_ for id_ in vocab.values() if type(id_) is int and id_ >= 0}) != len(vocab):
-        raise ValueError("each token needs an id of its own")
+        raise ModelError(f"{folder / 'tokenizer.json'}: each token needs an integer id of its own")
     return vocab, [pair.split(" ") if isinstance(pair, str) else pair for pair in model["merges"]]
 
 
 def _added(folder: Path, spec: Json, settings: Json) -> Iterator[tuple[int, str, bool]]:
     """Each added token's id, text and whether it is special. The later files know better."""
     for text, id_ in read_json(folder / "added_tokens.json").items():
-        yield int(id_), text, bool(re.fullmatch(r"<\S+>|\[\S+\]", text))
+        yield (
+            token_id(id_, folder / "added_tokens.json"),
+            text,
+            bool(re.fullmatch(r"<\S+>|\[\S+\]", text)),
+        )
     for token in spec.get("added_tokens") or ():
-        yield int(token["id"]), str(token["content"]), bool(token.get("special"))
+        id_ = token_id(token["id"], folder / "tokenizer.json")
+        yield id_, str(token["content"]), bool(token.get("special"))
     for id_, token in (settings.get("added_tokens_decoder") or {}).items():
         yield int(id_), str(token["content"]), bool(token.get("special"))
 
