@@ -3,6 +3,7 @@ project(nopal C)
 
 option(NOPAL_WERROR "Treat compiler warnings as errors" OFF)
 option(NOPAL_EMULATE_AVX512 "Build the AVX-512 kernels on SIMDe, to test them on any x86" OFF)
+option(NOPAL_ROLLED "Leave the tiles as loops, so that an instrumented build takes seconds" OFF)
 
 set(CMAKE_C_STANDARD 11)
 set(CMAKE_C_VISIBILITY_PRESET hidden)
@@ -10,10 +11,15 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 find_package(Threads REQUIRED)
 include(CheckCCompilerFlag)
 
+# The kernels are unrolled by hand; -O3 only makes more copies of them.
+string(REPLACE "-O3" "-O2 -ftree-vectorize" CMAKE_C_FLAGS_RELEASE "${CMAKE_C_FLAGS_RELEASE}")
 # Contraction is off so that a token's result is the same in every tile shape, and so in any batch.
 add_compile_options(-Wall -Wextra -Wshadow -ffp-contract=off -fno-math-errno -fno-strict-aliasing)
 if(NOPAL_WERROR)
   add_compile_options(-Werror)
+endif()
+if(NOPAL_ROLLED)
+  add_compile_definitions(NP_ROLLED)
 endif()
 include_directories(.)
 

@@ -10,12 +10,12 @@
 INLINE int chunk_bytes(format f) { return CHUNK / f.block * f.bytes * NP_PANEL; }
 
 /* The block that holds a column. */
-INLINE const uint8_t *block_at(format f, const uint8_t *chunk, unsigned column) {
-    return f.block == CHUNK ? chunk : chunk + column / 32 * (unsigned)f.bytes * NP_PANEL;
+INLINE const uint8_t *block_at(format f, const uint8_t *chunk, size_t column) {
+    return f.block == CHUNK ? chunk : chunk + column / 32 * (size_t)f.bytes * NP_PANEL;
 }
 
-INLINE vu word_at(const uint8_t *block, unsigned byte, int v) {
-    return (vu)load(block + (size_t)byte * NP_PANEL + v * LANES * 4);
+INLINE vu word_at(const uint8_t *block, size_t byte, int v) {
+    return (vu)load(block + byte * NP_PANEL + v * LANES * 4);
 }
 
 INLINE vf half_at(const uint8_t *block, int byte, int v) {
@@ -23,12 +23,12 @@ INLINE vf half_at(const uint8_t *block, int byte, int v) {
 }
 
 /* `width` bits of a byte, from bit `shift`. */
-INLINE vu byte_bits(const uint8_t *block, unsigned byte, unsigned shift, int width, int v) {
-    return word_at(block, byte & ~3u, v) >> (8 * (byte & 3) + shift) & ((1u << width) - 1);
+INLINE vu byte_bits(const uint8_t *block, size_t byte, size_t shift, int width, int v) {
+    return word_at(block, byte & ~(size_t)3, v) >> (8 * (byte & 3) + shift) & ((1u << width) - 1);
 }
 
 /* The same bits of each of a word's four bytes, moved from bit `from` to bit `to`. */
-INLINE vu quad_bits(vu word, unsigned from, int width, unsigned to) {
+INLINE vu quad_bits(vu word, size_t from, int width, size_t to) {
     if (__builtin_constant_p(from) && from == 4 && width == 4) return (vu)((vb)word >> 4);
     vu mask = (0x01010101u * ((1u << width) - 1) << to) + (vu){0};
     if (__builtin_constant_p(from)) return (from > to ? word >> (from - to) : word << (to - from)) & mask;
@@ -42,47 +42,46 @@ INLINE vu non_linear(vu indices) { /* IQ4's sixteen levels, plus 128 */
 }
 
 /* The codes of four neighbouring columns, a byte each: 32 * g + i onward, where i < 32. */
-INLINE vu codes(format f, const uint8_t *chunk, unsigned g, unsigned i, int v) {
-    const uint8_t *b = block_at(f, chunk, 32 * g);
-    unsigned words = (unsigned)f.words, nibble = i / 16 * 4;
+INLINE vu codes(format f, const uint8_t *chunk, size_t g, size_t i, int v) {
+    const uint8_t *b = opaque(block_at(f, chunk, 32 * g));
+    size_t words = (size_t)f.words, nibble = i / 16 * 4;
+#define AT(group_start, byte) word_at(opaque(b + (group_start) * NP_PANEL), byte, v)
     switch (f.type) {
     case NP_Q4_0:
-    case NP_Q4_1: return quad_bits(word_at(b, words + i % 16, v), nibble, 4, 0);
+    case NP_Q4_1: return quad_bits(AT(0, words + i % 16), nibble, 4, 0);
     case NP_Q5_0:
     case NP_Q5_1:
-        return quad_bits(word_at(b, words + 4 + i % 16, v), nibble, 4, 0) |
-               quad_bits(word_at(b, words, v), i / 4, 1, 4);
-    case NP_Q8_0: return word_at(b, 2 + i, v) ^ 0x80808080;
-    case NP_IQ4_NL: return non_linear(quad_bits(word_at(b, 2 + i % 16, v), nibble, 4, 0));
-    case NP_IQ4_XS: return non_linear(quad_bits(word_at(b, 8 + 16 * g + i % 16, v), nibble, 4, 0));
-    case NP_Q2_K: return quad_bits(word_at(b, 16 + g / 4 * 32 + i, v), g % 4 * 2, 2, 0);
-    case NP_Q3_K:
-        return quad_bits(word_at(b, 32 + g / 4 * 32 + i, v), g % 4 * 2, 2, 0) |
-               quad_bits(word_at(b, i, v), g, 1, 2);
-    case NP_Q4_K: return quad_bits(word_at(b, 16 + g / 2 * 32 + i, v), g % 2 * 4, 4, 0);
+        return quad_bits(AT(0, words + 4 + i % 16), nibble, 4, 0) | quad_bits(AT(0, words), i / 4, 1, 4);
+    case NP_Q8_0: return AT(0, 2 + i) ^ 0x80808080;
+    case NP_IQ4_NL: return non_linear(quad_bits(AT(0, 2 + i % 16), nibble, 4, 0));
+    case NP_IQ4_XS: return non_linear(quad_bits(AT(16 * g, 8 + i % 16), nibble, 4, 0));
+    case NP_Q2_K: return quad_bits(AT(g / 4 * 32, 16 + i), g % 4 * 2, 2, 0);
+    case NP_Q3_K: return quad_bits(AT(g / 4 * 32, 32 + i), g % 4 * 2, 2, 0) | quad_bits(AT(0, i), g, 1, 2);
+    case NP_Q4_K: return quad_bits(AT(g / 2 * 32, 16 + i), g % 2 * 4, 4, 0);
     case NP_Q5_K:
-        return quad_bits(word_at(b, 48 + g / 2 * 32 + i, v), g % 2 * 4, 4, 0) |
-               quad_bits(word_at(b, 16 + i, v), g, 1, 4);
+        return quad_bits(AT(g / 2 * 32, 48 + i), g % 2 * 4, 4, 0) | quad_bits(AT(0, 16 + i), g, 1, 4);
     default: /* Q6_K */
-        return quad_bits(word_at(b, g / 4 * 64 + g % 2 * 32 + i, v), g / 2 % 2 * 4, 4, 0) |
-               quad_bits(word_at(b, 128 + g / 4 * 32 + i, v), g % 4 * 2, 2, 4);
+        return quad_bits(AT(g / 4 * 64 + g % 2 * 32, i), g / 2 % 2 * 4, 4, 0) |
+               quad_bits(AT(g / 4 * 32 + 128, i), g % 4 * 2, 2, 4);
     }
+#undef AT
 }
 
-/* Q4_K and Q5_K hold eight 6-bit scales (which = 0) and eight minimums (1) in 12 bytes. */
-INLINE vi six_bits(const uint8_t *b, unsigned s, unsigned which, int v) {
-    if (s < 4) return (vi)byte_bits(b, 4 + 4 * which + s, 0, 6, v);
-    return (vi)(byte_bits(b, 8 + s, 4 * which, 4, v) | byte_bits(b, 4 * which + s, 6, 2, v) << 4);
+/* Q4_K and Q5_K hold eight 6-bit scales (which = 0) and eight minimums (1) in three words. */
+INLINE vi six_bits(const uint8_t *b, size_t s, size_t which, int v) {
+    vu four = word_at(b, 4 + 4 * which, v);
+    if (s >= 4) four = quad_bits(word_at(b, 12, v), 4 * which, 4, 0) | quad_bits(four, 6, 2, 4);
+    return (vi)(four >> s % 4 * 8 & 63);
 }
 
 /* The integer scale of group s, in a block of 256. */
-INLINE vi scale(format f, const uint8_t *b, unsigned s, int v) {
+INLINE vi scale(format f, const uint8_t *b, size_t s, int v) {
     switch (f.type) {
     case NP_Q2_K: return (vi)byte_bits(b, s, 0, 4, v);
     case NP_Q3_K:
         return (vi)(byte_bits(b, 96 + s % 8, s / 8 * 4, 4, v) |
                     byte_bits(b, 104 + s % 4, s / 4 * 2, 2, v) << 4) - 32;
-    case NP_Q6_K: return (vi)(word_at(b, 192 + (s & ~3u), v) << (24 - 8 * (s & 3))) >> 24;
+    case NP_Q6_K: return (vi)(word_at(b, 192 + (s & ~(size_t)3), v) << (24 - 8 * (s & 3))) >> 24;
     case NP_IQ4_XS:
         return (vi)(byte_bits(b, 4 + s / 2, s % 2 * 4, 4, v) |
                     (load_u16(b + 2 * NP_PANEL + v * LANES * 2) >> 2 * s & 3) << 4) - 32;
@@ -90,30 +89,32 @@ INLINE vi scale(format f, const uint8_t *b, unsigned s, int v) {
     }
 }
 
-INLINE vf delta(format f, const uint8_t *chunk, unsigned column, int v) {
+INLINE vf delta(format f, const uint8_t *chunk, size_t column, int v) {
     return half_at(block_at(f, chunk, column), f.delta_at, v);
 }
 
-INLINE vf minimum(format f, const uint8_t *chunk, unsigned s, int v) {
-    const uint8_t *b = block_at(f, chunk, s * (unsigned)f.group);
-    vf unit = half_at(b, f.delta_at + 2, v);
-    switch (f.type) {
-    case NP_Q4_1: return unit;
-    case NP_Q5_1: return madd(half_at(b, 0, v), splat(16), unit); /* undoes our offset of 16 */
-    case NP_Q2_K: return -unit * to_float((vi)byte_bits(b, s, 4, 4, v));
-    default: return -unit * to_float(six_bits(b, s, 1, v));
-    }
+/* A block's minimum. In a block of 256, each group's is this times its `minimum_count`. */
+INLINE vf minimum(format f, const uint8_t *chunk, size_t column, int v) {
+    const uint8_t *b = block_at(f, chunk, column);
+    vf stored = half_at(b, f.delta_at + 2, v);
+    if (f.block == CHUNK) return -stored;
+    return madd(half_at(b, 0, v), splat((float)f.offset), stored); /* undoes our offset in Q5_1 */
+}
+
+INLINE vf minimum_count(format f, const uint8_t *b, size_t s, int v) {
+    return to_float(f.type == NP_Q2_K ? (vi)byte_bits(b, s, 4, 4, v) : six_bits(b, s, 1, v));
 }
 
 INLINE void read_quantized_row(format f, const uint8_t *panel, int row, int columns, float *out) {
     int v = row / LANES, lane = row % LANES;
-    for (unsigned column = 0; column < (unsigned)columns; column += (unsigned)f.group) {
+    for (size_t column = 0; column < (size_t)columns; column += (size_t)f.group) {
         const uint8_t *chunk = panel + (size_t)(column / CHUNK) * (size_t)chunk_bytes(f);
-        unsigned at = column % CHUNK, s = at / (unsigned)f.group;
+        size_t at = column % CHUNK, s = at / (size_t)f.group;
         float step = delta(f, chunk, at, v)[lane];
+        float floor = f.has_minimum ? minimum(f, chunk, at, v)[lane] : 0;
         if (f.block == CHUNK) step *= (float)scale(f, chunk, s, v)[lane];
-        float floor = f.has_minimum ? minimum(f, chunk, s, v)[lane] : 0;
-        for (unsigned i = 0; i < (unsigned)f.group; i += 4) {
+        if (f.block == CHUNK && f.has_minimum) floor *= minimum_count(f, chunk, s, v)[lane];
+        for (size_t i = 0; i < (size_t)f.group; i += 4) {
             uint32_t four = codes(f, chunk, at / 32, at % 32 + i, v)[lane];
             EACH(j, 4) *out++ = step * (float)((int)(four >> 8 * j & 255) - f.offset) + floor;
         }

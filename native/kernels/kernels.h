@@ -11,7 +11,7 @@
 
 enum {
     NP_TILE_TOKENS = 8,          /* `multiply` rounds its token count up by less than this */
-    NP_MULTIPLY_SCRATCH = 24576  /* bytes */
+    NP_MULTIPLY_SCRATCH = 28672  /* bytes */
 };
 
 static inline int np_min(int a, int b) { return a < b ? a : b; }

@@ -21,6 +21,19 @@
 
 #include "kernels/blocks.h"
 
+/* With running sums, a tile never clears its sums between runs. It multiplies each by the step from
+ * its scale to the next one instead, which gives the same total: Abel's summation by parts. */
+#ifndef RUNNING_SUMS
+#define RUNNING_SUMS false
+#endif
+
+/* A set that pairs tokens has its own layout of operands, scales and totals: see arm/i8mm.c. */
+#ifdef PAIRED_TOKENS
+#define SCALE_FORMS 2
+#else
+#define SCALE_FORMS 1
+#endif
+
 /* A token's activations for one chunk. An input is [chunk][token], so a tile reads one stream. */
 typedef struct {
     int32_t seeds[16]; /* by run */
@@ -30,9 +43,9 @@ typedef struct {
 } record;
 
 typedef struct {
-    vi scales[16][PANEL_VECTORS];
-    vf minimums[16][PANEL_VECTORS];
-    vf deltas[8][PANEL_VECTORS];
+    vi scales[16][PANEL_VECTORS][SCALE_FORMS];
+    vf counts[16][PANEL_VECTORS];
+    vf deltas[8][PANEL_VECTORS], minimums[8][PANEL_VECTORS];
     vi operands[PANEL_VECTORS / TILE_VECTORS][2 * CHUNK / 4][TILE_VECTORS];
 } unpacked;
 
@@ -79,27 +92,39 @@ INLINE void prepare_quantized(format f, const np_input *input, int token, const 
                NP_TILE_TOKENS * record_bytes(f));
 }
 
-INLINE void prefetch_group(format f, const uint8_t *chunk, unsigned g) {
-    uintptr_t ahead = (uintptr_t)chunk + g * (unsigned)(chunk_bytes(f) / 8) + LOOK_AHEAD;
-    EACH(line, np_ceil_div(chunk_bytes(f) / 8, 64)) prefetch(ahead + 64u * (unsigned)line);
+INLINE void prefetch_group(format f, const uint8_t *chunk, size_t g) {
+    uintptr_t ahead = (uintptr_t)opaque(chunk + g * (size_t)(chunk_bytes(f) / 8)) + LOOK_AHEAD;
+    EACH(line, np_ceil_div(chunk_bytes(f) / 8, 64)) prefetch(ahead + 64u * (size_t)line);
+}
+
+INLINE void unpack_scale(format f, const uint8_t *chunk, size_t s, int v, vi *to) {
+    vi by = scale(f, chunk, s, v);
+    if (RUNNING_SUMS && s + 1 < (size_t)(CHUNK / f.group)) by -= scale(f, chunk, s + 1, v);
+    *to = dot_scale(f, by);
+#ifdef PAIRED_TOKENS
+    pair_scales(to);
+#endif
 }
 
 INLINE void unpack(format f, const uint8_t *chunk, int columns, unpacked *to) {
-    for (unsigned g = 0; g < (unsigned)columns / 32; g++) {
+    for (size_t g = 0; g < (size_t)columns / 32; g++) {
         prefetch_group(f, chunk, g);
-        for (int v = 0; v < PANEL_VECTORS; v++) {
-            vi(*steps)[TILE_VECTORS] = to->operands[v / TILE_VECTORS] + g * 8 * (unsigned)steps_per_quad(f);
+        _Pragma("GCC unroll 2") for (int v = 0; v < PANEL_VECTORS; v++) {
+            vi(*steps)[TILE_VECTORS] = to->operands[v / TILE_VECTORS] + g * 8 * (size_t)steps_per_quad(f);
             EACH(quad, 8) EACH(part, steps_per_quad(f))
                 steps[quad * steps_per_quad(f) + part][v % TILE_VECTORS] =
-                    operand(f, codes(f, chunk, g, 4u * (unsigned)quad, v), part);
+                    operand(f, codes(f, chunk, g, 4u * (size_t)quad, v), part);
 #ifdef PAIRED_TOKENS
             EACH(i, 4) pair_operands(&steps[2 * i][v % TILE_VECTORS], &steps[2 * i + 1][v % TILE_VECTORS]);
 #endif
-            if (f.block != CHUNK || g == 0) to->deltas[g][v] = delta(f, chunk, 32 * g, v);
-            EACH(i, 32 / f.group) {
-                unsigned s = g * (unsigned)(32 / f.group) + (unsigned)i;
-                if (f.block == CHUNK) to->scales[s][v] = dot_scale(f, scale(f, chunk, s, v));
-                if (f.has_minimum) to->minimums[s][v] = minimum(f, chunk, s, v);
+            if (f.block != CHUNK || g == 0) {
+                to->deltas[g][v] = delta(f, chunk, 32 * g, v);
+                if (f.has_minimum) to->minimums[g][v] = minimum(f, chunk, 32 * g, v);
+            }
+            EACH(i, f.block == CHUNK ? 32 / f.group : 0) {
+                size_t s = g * (size_t)(32 / f.group) + (size_t)i;
+                unpack_scale(f, chunk, s, v, to->scales[s][v]);
+                if (f.has_minimum) to->counts[s][v] = minimum_count(f, chunk, s, v);
             }
         }
     }
@@ -123,13 +148,15 @@ INLINE const record *token_of(tile k, int t) {
     return (const record *)(k.records + (size_t)t * record_bytes(k.f));
 }
 
-/* Sum the run of columns that starts at 32 * g + start. */
-INLINE void sum_run(tile k, unsigned g, int start, dot_sum *sums) {
+/* Add to the sums the run of columns that starts at 32 * g + start. */
+INLINE void sum_run(tile k, size_t g, int start, bool restart, dot_sum *sums) {
     format f = k.f;
     int per_quad = steps_per_quad(f);
-    size_t run = (size_t)g * (size_t)(32 / run_length(f)) + (size_t)(start / run_length(f));
-    size_t first_step = ((size_t)g * 8 + (size_t)start / 4) * (size_t)per_quad;
-    EACH(t, k.tokens) EACH(v, k.vectors)
+    /* A word that two runs share is read again, rather than held and spilled. */
+    if (k.packed) __asm__ volatile("" : "+r"(k.chunk));
+    size_t run = g * (size_t)(32 / run_length(f)) + (size_t)(start / run_length(f));
+    size_t first_step = (g * 8 + (size_t)start / 4) * (size_t)per_quad;
+    EACH(t, restart ? k.tokens : 0) EACH(v, k.vectors)
         sums[t * k.vectors + v] = dot_start(f, is_seeded(f) ? token_of(k, t)->seeds[run] : 0);
     EACH(four, run_length(f) / 16 * per_quad) {
         dot_words a[TILE_TOKENS];
@@ -143,79 +170,120 @@ INLINE void sum_run(tile k, unsigned g, int start, dot_sum *sums) {
         }
 #endif
         EACH(j, 4) {
-            unsigned i = (unsigned)(start + (4 * four + j) / per_quad * 4);
+            bool first = restart && four + j == 0;
             if (k.packed) {
+                size_t i = (size_t)(start + (4 * four + j) / per_quad * 4);
                 EACH(v, k.vectors) {
                     vi w = operand(f, codes(f, k.chunk, g, i, k.first + v), j % per_quad);
-                    sums[v] = dot_step(f, sums[v], w, a[0], j, four + j == 0);
+                    sums[v] = dot_step(f, sums[v], w, a[0], j, first);
                 }
             } else {
                 vi w[TILE_VECTORS];
-                EACH(v, k.vectors) w[v] = ready[j][v];
+                EACH(v, k.vectors) w[v] = held(ready[j][v]);
                 EACH(t, k.tokens) EACH(v, k.vectors)
-                    sums[t * k.vectors + v] = dot_step(f, sums[t * k.vectors + v], w[v], a[t], j, four + j == 0);
+                    sums[t * k.vectors + v] = dot_step(f, sums[t * k.vectors + v], w[v], a[t], j, first);
             }
         }
     }
-#ifdef PAIRED_TOKENS
-    if (!k.packed) unpair_sums(sums);
-#endif
-}
-
-/* out += delta * totals + minimums * sums, for the block that starts at column 32 * g. */
-INLINE void finish_block(tile k, unsigned g, const vi *totals, float *out) {
-    format f = k.f;
-    vf results[TILE_SIZE];
-    EACH(v, k.vectors) {
-        vf d = k.packed ? delta(f, k.chunk, 32 * g, k.first + v) : k.ready->deltas[g][k.first + v];
-        EACH(t, k.tokens)
-            results[t * k.vectors + v] =
-                madd(to_float(totals[t * k.vectors + v]), d * token_of(k, t)->deltas[g],
-                     load(out + t * NP_PANEL + v * LANES));
-    }
-    EACH(i, f.has_minimum ? f.block / f.group : 0) EACH(v, k.vectors) {
-        unsigned s = g + (unsigned)i;
-        vf m = k.packed ? minimum(f, k.chunk, s, k.first + v) : k.ready->minimums[s][k.first + v];
-        EACH(t, k.tokens)
-            results[t * k.vectors + v] = madd(m, splat(token_of(k, t)->sums[s]), results[t * k.vectors + v]);
-    }
-    EACH(t, k.tokens) EACH(v, k.vectors) store(out + t * NP_PANEL + v * LANES, results[t * k.vectors + v]);
 }
 
 /* Add 32 columns, each run times its integer scale, to a 256-value block's totals. */
-INLINE void add_scaled_group(tile k, unsigned g, vi *totals) {
+INLINE void add_scaled_group(tile k, size_t g, dot_sum *sums, vi *totals) {
     format f = k.f;
     if (k.packed && k.first == 0) prefetch_group(f, k.chunk, g);
     EACH(run, 32 / run_length(f)) {
-        dot_sum sums[TILE_SIZE];
-        sum_run(k, g, run * run_length(f), sums);
-        unsigned s = g * (unsigned)(32 / f.group) + (unsigned)(run * run_length(f) / f.group);
-        EACH(v, k.vectors) {
-            vi by = k.packed ? dot_scale(f, scale(f, k.chunk, s, k.first + v)) : k.ready->scales[s][k.first + v];
-            EACH(t, k.tokens)
-                totals[t * k.vectors + v] = dot_add_scaled(f, totals[t * k.vectors + v], sums[t * k.vectors + v], by);
+        sum_run(k, g, run * run_length(f), k.packed || !RUNNING_SUMS, sums);
+        size_t s = g * (size_t)(32 / f.group) + (size_t)(run * run_length(f) / f.group);
+        EACH(v, k.vectors) EACH(t, k.tokens) {
+            vi by = k.packed ? dot_scale(f, scale(f, k.chunk, s, k.first + v))
+                             : k.ready->scales[s][k.first + v][t % SCALE_FORMS];
+            int i = t * k.vectors + v;
+            totals[i] = dot_add_scaled(f, totals[i], sums[i], by);
         }
     }
 }
 
-INLINE void multiply_tile(tile k, int columns, float *out) {
-    vi totals[TILE_SIZE];
-    if (k.f.block == CHUNK) {
-        EACH(i, k.tokens * k.vectors) totals[i] = (vi){0};
-        /* Taking packed groups in pairs makes the choice of nibble a constant. */
-        int together = k.packed ? 2 : 1;
-        _Pragma("GCC unroll 1") for (unsigned n = 0; n < 8u / (unsigned)together; n++)
-            EACH(i, together) add_scaled_group(k, n * (unsigned)together + (unsigned)i, totals);
-        finish_block(k, 0, totals, out);
-        return;
+/* results += delta * totals + minimums * sums, for the block that starts at column 32 * g. */
+INLINE void finish_block(tile k, size_t g, vi *totals, vf *results) {
+    format f = k.f;
+#ifdef PAIRED_TOKENS
+    if (!k.packed) unpair_totals(totals);
+#endif
+    EACH(v, k.vectors) {
+        vf d = k.packed ? delta(f, k.chunk, 32 * g, k.first + v) : k.ready->deltas[g][k.first + v];
+        EACH(t, k.tokens) {
+            int i = t * k.vectors + v;
+            results[i] = madd(to_float(totals[i]), d * token_of(k, t)->deltas[g], results[i]);
+        }
     }
-    _Pragma("GCC unroll 1") for (unsigned g = 0; g < (unsigned)columns / 32; g++) {
+    if (!f.has_minimum) return;
+    vf counted[TILE_SIZE];
+    EACH(s, f.block / f.group) EACH(v, k.vectors) {
+        vf count = f.block != CHUNK ? splat(1)
+                   : k.packed       ? minimum_count(f, k.chunk, (size_t)s, k.first + v)
+                                    : k.ready->counts[s][k.first + v];
+        EACH(t, k.tokens) {
+            int i = t * k.vectors + v;
+            vf sum = splat(token_of(k, t)->sums[g + (size_t)s]);
+            counted[i] = s ? madd(count, sum, counted[i]) : count * sum;
+        }
+    }
+    EACH(v, k.vectors) {
+        vf m = k.packed ? minimum(f, k.chunk, 32 * g, k.first + v) : k.ready->minimums[g][k.first + v];
+        EACH(t, k.tokens) results[t * k.vectors + v] = madd(m, counted[t * k.vectors + v], results[t * k.vectors + v]);
+    }
+}
+
+INLINE void load_results(tile k, const float *out, vf *results) {
+    EACH(t, k.tokens) EACH(v, k.vectors) results[t * k.vectors + v] = load(out + t * NP_PANEL + v * LANES);
+}
+
+INLINE void store_results(tile k, const vf *results, float *out) {
+    EACH(t, k.tokens) EACH(v, k.vectors) store(out + t * NP_PANEL + v * LANES, results[t * k.vectors + v]);
+}
+
+/* Where a second set of accumulators has no registers, a plain trip to memory beats spilling. */
+INLINE bool is_roomy(tile k) { return 2 * k.tokens * k.vectors + 4 <= REGISTERS; }
+
+INLINE void multiply_large_block(tile k, float *out) {
+    vi storage[TILE_SIZE], *totals = is_roomy(k) ? storage : opaque(storage);
+    dot_sum sums[TILE_SIZE];
+    EACH(i, k.tokens * k.vectors) {
+        totals[i] = (vi){0};
+        sums[i] = dot_start(k.f, 0);
+    }
+    if (k.packed) {
+        EACH(g, 8) add_scaled_group(k, (size_t)g, sums, totals); /* unrolled, the shifts are constants */
+    } else {
+        _Pragma("GCC unroll 1") for (size_t g = 0; g < 8; g++) add_scaled_group(k, g, sums, totals);
+    }
+    vf results[TILE_SIZE];
+    load_results(k, out, results);
+    finish_block(k, 0, totals, results);
+    store_results(k, results, out);
+}
+
+INLINE void multiply_small_blocks(tile k, int columns, float *out) {
+    vf results[TILE_SIZE];
+    if (is_roomy(k)) load_results(k, out, results);
+    _Pragma("GCC unroll 1") for (size_t g = 0; g < (size_t)columns / 32; g++) {
         dot_sum sums[TILE_SIZE];
+        vi totals[TILE_SIZE];
         if (k.packed && k.first == 0) prefetch_group(k.f, k.chunk, g);
-        sum_run(k, g, 0, sums);
+        sum_run(k, g, 0, true, sums);
         EACH(i, k.tokens * k.vectors) totals[i] = dot_total(k.f, sums[i]);
-        finish_block(k, g, totals, out);
+        if (!is_roomy(k)) load_results(k, out, results);
+        finish_block(k, g, totals, results);
+        if (!is_roomy(k)) store_results(k, results, out);
     }
+    if (is_roomy(k)) store_results(k, results, out);
+}
+
+INLINE void multiply_tile(tile k, int columns, float *out) {
+    if (k.f.block == CHUNK)
+        multiply_large_block(k, out);
+    else
+        multiply_small_blocks(k, columns, out);
 }
 
 INLINE void multiply_one(format f, const uint8_t *panel, const np_input *input, int token,

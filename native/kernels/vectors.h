@@ -24,15 +24,34 @@ typedef uint32_t vu VECTOR;
 typedef uint8_t vb VECTOR;
 
 #define PANEL_VECTORS (NP_PANEL / LANES)
+
+/* A loop over a compile-time count, which unrolls so that a tile's arrays become registers. */
+#ifdef NP_ROLLED
+#define EACH(i, count) for (int i = 0, i##_end = (count); i < i##_end; i++)
+#else
 #define EACH(i, count) _Pragma("GCC unroll 32") for (int i = 0, i##_end = (count); i < i##_end; i++)
+#endif
 
 /* Far enough ahead to cover the latency of memory, near enough to stay in the first cache. */
-#ifndef LOOK_AHEAD
 #define LOOK_AHEAD 4096
-#endif
 
 /* Takes an integer, since it may point past the buffer, which is harmless only for a prefetch. */
 INLINE void prefetch(uintptr_t address) { __builtin_prefetch((const void *)address); }
+
+/* The same pointer, which the compiler can no longer see through. It then adds constant offsets to
+ * it as they are, and leaves in memory what it points to. */
+INLINE void *opaque(const void *pointer) {
+    __asm__("" : "+r"(pointer));
+    return (void *)pointer;
+}
+
+/* The same vector, which the compiler must now hold rather than load again for each use. */
+INLINE vi held(vi x) {
+#ifdef VECTOR_REGISTER
+    __asm__("" : VECTOR_REGISTER(x));
+#endif
+    return x;
+}
 
 INLINE vf splat(float x) { return x - (vf){0}; }
 INLINE vi splat_i(int32_t x) { return x + (vi){0}; }

@@ -35,11 +35,10 @@ class Stage:
         if isinstance(self.op, values.Attend):
             return "rope + cache + attend" if self.inputs[3] else "cache + attend"
         if not self.matrices:
-            names = {values.RmsNorm: "rms_norm", values.Rotate: "rope"}
-            return names.get(type(self.op), type(self.op).__name__.lower())
-        roles = ", ".join(
-            m.weight.name.removesuffix(".weight").split(".")[-1] for m in self.matrices
-        )
+            spelt: dict[type, str] = {values.RmsNorm: "rms_norm", values.Rotate: "rope"}
+            return spelt.get(type(self.op), type(self.op).__name__.lower())
+        names = (m.weight.name.removesuffix(".weight").split(".")[-1] for m in self.matrices)
+        roles = ", ".join(dict.fromkeys(names))
         parts = [
             self.norm and "rms_norm",
             f"linear({roles})",
@@ -120,12 +119,14 @@ class _Lowering:
         residual: Value | None = None,
         gate: str | None = None,
     ) -> Stage:
-        x, norm = matrices[0].inputs[0], None
+        x = matrices[0].inputs[0]
+        norm: values.RmsNorm | None = None
         if isinstance(x, values.RmsNorm) and all(
             isinstance(user, values.Linear) for user in self.users[x]
         ):
             self.absorbed.add(x)
-            x, norm = x.inputs[0], x
+            norm = x
+            x = x.inputs[0]
         return Stage(matrices[0], [x, residual], [result], tail, matrices, norm, gate)
 
     def table(self, rope: Rope) -> Angles:

@@ -1,5 +1,6 @@
 """The dimensions of a decoder."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -48,7 +49,7 @@ class Config:
         """Read the standard GGUF keys. `changes` replace fields, or fill those of a subclass."""
         hidden = file.get("{arch}.embedding_length", int)
         heads = file.get("{arch}.attention.head_count", int)
-        readers = {
+        readers: dict[str, Callable[[], Any]] = {
             "layers": lambda: file.get("{arch}.block_count", int),
             "hidden": lambda: hidden,
             "ffn": lambda: file.get("{arch}.feed_forward_length", int),

@@ -1,8 +1,8 @@
 """The nodes of a graph. Each holds one row of `width` floats for each token."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, TypeVar, dataclass_transform
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,7 +11,13 @@ from nopal.files import Tensor
 from nopal.graph.rope import Rope
 
 Floats = NDArray[np.float32]
-node = dataclass(frozen=True, eq=False, repr=False)
+T = TypeVar("T")
+
+
+@dataclass_transform(frozen_default=True, eq_default=False)
+def node(cls: type[T]) -> type[T]:
+    """Values are compared by identity, so hashing one never walks the graph."""
+    return dataclass(frozen=True, eq=False, repr=False)(cls)
 
 
 @node
@@ -86,7 +92,7 @@ class Custom(Value):
     constants: tuple[Floats, ...]
     address: int
     native: object  # what `address` came from, kept so that its library stays loaded
-    origin: str = field(default="")  # the plugin and hook, for messages
+    origin: str  # the plugin and hook, for messages
 
 
 def ordered(outputs: Iterable[Value]) -> list[Value]:

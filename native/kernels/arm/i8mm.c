@@ -2,10 +2,11 @@
  * eight columns, 32 multiply-adds. A single token has no pair, so it uses sdot.
  *
  *     operands   [r0 r1 r2 r3] x 4 columns, twice   ->   [r0 r1] x 8 columns, [r2 r3] x 8 columns
- *     sums       [t0r0 t0r1 t1r0 t1r1], [t0r2 t0r3 t1r2 t1r3]   ->   t0's four rows, t1's four rows
+ *     scales     [r0 r1 r2 r3]   ->   [r0 r1 r0 r1], [r2 r3 r2 r3]
+ *     totals     [t0r0 t0r1 t1r0 t1r1], [t0r2 t0r3 t1r2 t1r3]   ->   t0's four rows, t1's four rows
  */
 #define TILE_TOKENS 4
-#define TILE_VECTORS 4
+#define TILE_VECTORS 2
 #define DECODE_VECTORS 8
 #define PAIRED_TOKENS
 #include "kernels/arm/sdot.h"
@@ -17,6 +18,11 @@ INLINE void pair_operands(vi *first, vi *second) {
     vi a = *first, b = *second;
     *first = vzip1q_s32(a, b);
     *second = vzip2q_s32(a, b);
+}
+
+INLINE void pair_scales(vi *scales) {
+    scales[1] = high_halves(scales[0], scales[0]);
+    scales[0] = low_halves(scales[0], scales[0]);
 }
 
 /* Four steps, for the whole tile. */
@@ -33,9 +39,9 @@ INLINE void paired_steps(vi *sums, const vi (*w)[TILE_VECTORS], const dot_words 
     }
 }
 
-INLINE void unpair_sums(vi *sums) {
+INLINE void unpair_totals(vi *totals) {
     EACH(p, TILE_TOKENS / 2) EACH(v, TILE_VECTORS) {
-        vi *first = &sums[2 * p * TILE_VECTORS + v], *second = first + TILE_VECTORS;
+        vi *first = &totals[2 * p * TILE_VECTORS + v], *second = first + TILE_VECTORS;
         vi a = *first, b = *second;
         *first = low_halves(a, b);
         *second = high_halves(a, b);

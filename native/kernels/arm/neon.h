@@ -2,6 +2,7 @@
 #include <arm_neon.h>
 
 #define LANES 4
+#define REGISTERS 32
 #define FLOAT_VECTORS 4
 #include "kernels/vectors.h"
 

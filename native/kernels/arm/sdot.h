@@ -1,4 +1,5 @@
 /* Steps by sdot: four rows times the four activations in one lane, 16 multiply-adds. */
+#define RUNNING_SUMS true
 #include "kernels/arm/neon.h"
 
 typedef vi dot_sum;

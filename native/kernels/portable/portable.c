@@ -1,5 +1,6 @@
 /* Plain C on the compiler's generic vectors, for any little-endian CPU. */
 #define LANES 4
+#define REGISTERS 16
 #define TILE_TOKENS 2
 #define TILE_VECTORS 2
 #define DECODE_VECTORS 2

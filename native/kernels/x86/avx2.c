@@ -7,10 +7,12 @@
 #include <immintrin.h>
 
 #define LANES 8
+#define REGISTERS 16
 #define TILE_TOKENS 4
 #define TILE_VECTORS 2
 #define DECODE_VECTORS 4
 #define FLOAT_VECTORS 2
+#define VECTOR_REGISTER "+x"
 #include "kernels/vectors.h"
 
 #define I(x) ((__m256i)(x))
@@ -82,8 +84,11 @@ INLINE dot_sum dot_step(format f, dot_sum sum, vi w, dot_words words, int index,
     __m256i a = _mm256_set1_epi32(words[index]);
     __m256i products = is_wide(f) ? _mm256_madd_epi16(I(w), a) : _mm256_maddubs_epi16(I(w), a);
     if (first && !is_seeded(f)) return (vi)products;
-    sum = (vi)(is_wide(f) ? _mm256_add_epi32(I(sum), products) : _mm256_add_epi16(I(sum), products));
-    __asm__("" : "+x"(sum)); /* keeps the compiler from making a tree of the sums, which spills */
+    /* Given an intrinsic, compilers regroup these sums into a tree, which spills. */
+    if (is_wide(f))
+        __asm__("vpaddd %2, %1, %0" : "=x"(sum) : "x"(sum), "x"(products));
+    else
+        __asm__("vpaddw %2, %1, %0" : "=x"(sum) : "x"(sum), "x"(products));
     return sum;
 }
 

@@ -7,6 +7,7 @@
 #endif
 
 #define LANES 16
+#define REGISTERS 32
 #define TILE_TOKENS 6
 #define TILE_VECTORS 2
 #define DECODE_VECTORS 2
