@@ -1,0 +1,120 @@
+"""The matrix kernels, against the gguf package's dequantization and numpy's product."""
+
+import numpy as np
+import pytest
+from gguf import GGML_QUANT_SIZES
+from gguf import GGMLQuantizationType as T
+
+import nopal
+from graphs import FLOATS, SCALES, random_matrix, run, tensors_of
+from nopal.graph import ops
+from nopal.graph.interpreter import interpret
+
+each_type = pytest.mark.parametrize("kind", [*FLOATS, *SCALES], ids=lambda kind: kind.name)
+each_quantized_type = pytest.mark.parametrize("kind", SCALES, ids=lambda kind: kind.name)
+
+
+def shapes(kind):
+    """Tokens, rows and columns, none of them a whole tile or chunk where the type allows."""
+    columns = {1: (1, 37, 301), 32: (32, 96, 352), 256: (256, 256, 768)}[GGML_QUANT_SIZES[kind][0]]
+    return zip((1, 7, 13), (1, 33, 70), columns, strict=True)
+
+
+def exact_inputs(rng, tokens, columns):
+    """Rows that quantize without loss: each stretch of 256 holds only -s, 0 and s."""
+    sizes = rng.uniform(0.1, 10, (tokens, -(-columns // 256))).repeat(256, axis=1)
+    return np.float32(rng.integers(-1, 2, (tokens, columns)) * sizes[:, :columns])
+
+
+def product(folder, x, matrix):
+    t = tensors_of(folder, x=x, w=matrix)
+    return run(ops.linear(ops.embed(t["x"]), t["w"]), len(x)), t["w"].array().astype(np.float64)
+
+
+def assert_exact(got, x, w):
+    assert (np.abs(got - x @ w.T) <= 2e-6 * (np.abs(x) @ np.abs(w).T) + 1e-30).all()
+
+
+@each_type
+def test_a_product_is_exact_when_its_inputs_quantize_exactly(isa, kind, tmp_path):
+    rng = np.random.default_rng(0)
+    for tokens, rows, columns in shapes(kind):
+        x = exact_inputs(rng, tokens, columns)
+        got, w = product(tmp_path, x, random_matrix(rng, kind, rows, columns))
+        assert_exact(got, x, w)
+
+
+@each_quantized_type
+def test_the_largest_codes_and_activations_do_not_overflow(isa, kind, tmp_path):
+    rng = np.random.default_rng(1)
+    x = np.float32([np.ones(256), -np.ones(256), np.tile([1, 1, -1, -1], 64), np.zeros(256)])
+    rows = [random_matrix(rng, kind, 1, 256, fill)[0] for fill in (0x00, 0x7F, 0x80, 0xFF)]
+    got, w = product(tmp_path, x, (np.concatenate(rows), kind))
+    assert_exact(got, x, w)
+
+
+@each_quantized_type
+def test_other_inputs_lose_no_more_than_rounding_to_int8(isa, kind, tmp_path):
+    rng = np.random.default_rng(2)
+    x = rng.standard_t(3, (9, 512)).astype(np.float32)
+    got, w = product(tmp_path, x, random_matrix(rng, kind, 64, 512))
+    blocks = x.reshape(9, -1, GGML_QUANT_SIZES[kind][0])
+    step = np.abs(blocks).max(axis=-1, keepdims=True) / 127
+    rounded = (np.round(blocks / step) * step).reshape(x.shape)
+    assert np.linalg.norm(got - x @ w.T) <= 1.02 * np.linalg.norm((rounded - x) @ w.T)
+
+
+@each_type
+def test_an_embedding_is_the_dequantized_row(isa, kind, tmp_path):
+    _, rows, columns = list(shapes(kind))[-1]
+    matrix = random_matrix(np.random.default_rng(3), kind, rows, columns)
+    table = tensors_of(tmp_path, table=matrix)["table"]
+    np.testing.assert_allclose(run(ops.embed(table), rows), table.array(), rtol=1e-6, atol=1e-6)
+
+
+def test_every_finite_f16_is_read_exactly(isa, tmp_path):
+    halves = np.arange(1 << 16).astype(np.uint16).view(np.float16)
+    halves = halves[np.isfinite(halves)].reshape(62, -1)
+    table = tensors_of(tmp_path, table=(halves, T.F16))["table"]
+    np.testing.assert_array_equal(run(ops.embed(table), 62), np.float32(halves))
+
+
+@pytest.mark.parametrize("threads", [1, 3, 16])
+def test_fused_stages_equal_the_interpreter(isa, threads, tmp_path):
+    rng = np.random.default_rng(4)
+    sizes = {"x": (70, 45), "norm": 45, "gate": (77, 45), "up": (77, 45), "down": (45, 77)}
+    sizes |= {"gate_bias": 77, "up_bias": 77, "down_bias": 45}
+    t = tensors_of(tmp_path, **{name: rng.normal(0, 0.3, size) for name, size in sizes.items()})
+    x = ops.embed(t["x"])
+    h = ops.rms_norm(x, t["norm"], 1e-5)
+    gate = ops.activate(ops.linear(h, t["gate"], t["gate_bias"]), "silu")
+    gated = ops.mul(ops.linear(h, t["up"], t["up_bias"]), gate)
+    out = ops.add(ops.linear(gated, t["down"], t["down_bias"]), x)
+    want = interpret([out], range(70))[0]
+    np.testing.assert_allclose(run(out, 70, threads=threads), want, atol=2e-6 * np.abs(want).max())
+
+
+def test_one_stage_multiplies_matrices_of_different_types(isa, tmp_path):
+    rng = np.random.default_rng(5)
+    kinds = {"a": T.Q4_K, "b": T.Q6_K, "c": T.Q4_K, "d": T.F16}
+    x = exact_inputs(rng, 5, 512)
+    t = tensors_of(tmp_path, x=x, **{n: random_matrix(rng, k, 40, 512) for n, k in kinds.items()})
+    rows = ops.embed(t["x"])
+    a, b, c, d = (ops.scale(ops.linear(rows, t[name]), 1) for name in kinds)
+    got = run(ops.add(ops.add(a, b), ops.add(c, d)), 5)
+    assert_exact(got, np.tile(x, 4), np.hstack([np.float64(t[name].array()) for name in kinds]))
+
+
+@pytest.mark.parametrize("kind", [T.IQ2_XXS, T.IQ3_S], ids=lambda kind: kind.name)
+def test_a_type_with_no_kernel_runs_as_f16_with_a_warning(kind, tmp_path):
+    rng = np.random.default_rng(6)
+    x = exact_inputs(rng, 3, 256)
+    with pytest.warns(nopal.NopalWarning, match=f"no kernel for {kind.name}.*slower"):
+        got, w = product(tmp_path, x, random_matrix(rng, kind, 35, 256, scales={kind: [0]}))
+    assert_exact(got, x, np.float64(np.float16(w)))
+
+
+def test_a_type_that_cannot_be_dequantized_is_refused(tmp_path):
+    matrix = random_matrix(np.random.default_rng(7), T.Q8_K, 2, 256, scales={T.Q8_K: []})
+    with pytest.raises(nopal.ModelError, match="w has type Q8_K"):
+        product(tmp_path, np.ones((1, 256)), matrix)

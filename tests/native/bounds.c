@@ -1,0 +1,101 @@
+/* Call every kernel on odd shapes, with each buffer exactly as large as its contract says and
+ * against a guard page. The values are checked from Python; this is for the sanitizers. */
+#include <stdio.h>
+#include <string.h>
+
+#include "kernels/formats.h"
+#include "kernels/kernels.h"
+
+static struct {
+    void *memory;
+    size_t bytes;
+} held[16];
+static int held_count, calls;
+
+/* Ends at a guard page, to the last float. */
+static void *buffer(size_t bytes) {
+    uint8_t *memory = np_allocate(bytes);
+    held[held_count].memory = memory;
+    held[held_count++].bytes = bytes;
+    return memory + (64 - bytes % 64) % 64 / 4 * 4;
+}
+
+static float *floats(int count) {
+    float *x = buffer(sizeof(float) * (size_t)count);
+    for (int i = 0; i < count; i++) x[i] = (float)(i * 37 % 101 - 50) / 25;
+    return x;
+}
+
+static void release_all(void) {
+    for (calls++; held_count--;) np_release(held[held_count].memory, held[held_count].bytes);
+    held_count = 0;
+}
+
+static void matrix(const np_kernels *k, int type, int rows, int columns, int tokens) {
+    size_t panel_bytes = np_panel_bytes(type, columns), source_bytes = panel_bytes / NP_PANEL * (size_t)rows;
+    uint8_t *source = buffer(source_bytes), *panel = buffer(panel_bytes);
+    for (size_t i = 0; i < source_bytes; i++) source[i] = (uint8_t)(i * 2654435761u >> 13);
+    np_pack(type, source, rows, columns, panel);
+    k->read_row(type, panel, rows - 1, columns, floats(columns));
+
+    np_input input = {buffer(k->input_bytes(type, columns, tokens)), type, columns, tokens};
+    float *x = floats(columns);
+    for (int t = 0; t < tokens; t++) k->prepare(&input, t, x);
+    uint8_t *scratch = buffer(NP_MULTIPLY_SCRATCH);
+    for (int first = 0; first < tokens && first < 3; first++) {
+        int count = tokens - first;
+        k->multiply(panel, &input, first, count, floats((count + NP_TILE_TOKENS - 1) * NP_PANEL), scratch);
+    }
+    release_all();
+}
+
+static void attention(const np_kernels *k, int type, int size, int count, int last_key) {
+    np_head head = {buffer(np_head_bytes(type, size)), type, size};
+    float *x = floats(size);
+    for (int token = 0; token < NP_PAGE; token++) k->store(head, token, x, x);
+    int padded = np_padded_head(size);
+    int *first = buffer(sizeof(int) * (size_t)count), *last = buffer(sizeof(int) * (size_t)count);
+    for (int i = 0; i < count; i++) {
+        last[i] = last_key + i * 5;
+        first[i] = np_max(0, last[i] - 20);
+    }
+    np_queries queries = {count, floats(count * padded), first, last, 5, floats(count), floats(count),
+                          floats(count * padded)};
+    k->attend(&queries, head, NP_PAGE, head.data, floats(NP_PAGE * (padded + count)));
+    release_all();
+}
+
+static void rows(const np_kernels *k, int count) {
+    float *x = floats(count), *y = floats(count), *out = floats(count);
+    k->rms_norm(x, y, 1e-5f, out, count);
+    for (int function = NP_IDENTITY; function <= NP_SIGMOID; function++) k->activate(function, x, y, out, count);
+    k->combine(2, x, 3, y, out, count);
+    k->copy_finite(x, out, (size_t)count);
+    for (int halves = 0; halves < 2; halves++) k->rotate(x, y, count / 2, halves, out);
+    int best = np_min(count, 5);
+    np_top_k(k, x, count, best, buffer(sizeof(int32_t) * (size_t)best));
+    release_all();
+}
+
+int main(void) {
+#define NAME(T) NP_##T,
+    static const int types[] = {NP_QUANTIZED(NAME) NP_F32, NP_F16, NP_BF16};
+    static const int sizes[] = {1, 2, 3, 5, 6, 7, 9, 13, 17, 31, 33, 65, 129};
+    const np_kernels *k;
+    for (int set = 0; (k = np_kernels_at(set)); set++) {
+        for (size_t i = 0; i < sizeof sizes / sizeof *sizes; i++) {
+            int n = sizes[i];
+            for (size_t t = 0; t < sizeof types / sizeof *types; t++) {
+                int block = format_of(types[t]).block;
+                matrix(k, types[t], np_min(n, NP_PANEL), block * (block == 256 ? 1 + n % 3 : n), 1 + n % 14);
+            }
+            for (int last_key = 0; last_key < 3 * NP_PAGE; last_key += 37) {
+                attention(k, NP_F16, n, 1 + n % 19, last_key);
+                attention(k, NP_Q8_0, n, 1 + n % 19, last_key);
+            }
+            rows(k, n);
+        }
+        printf("%s: %d cases so far stayed in bounds\n", k->name, calls);
+    }
+    return calls == 0;
+}
