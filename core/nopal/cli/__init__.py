@@ -67,8 +67,11 @@ class _Commands(click.Group):
             _drop_output()
             raise click.ClickException(terminal.harmless(str(error) or "out of memory")) from error
         except click.ClickException as error:
-            error.message = terminal.harmless(error.message)
-            raise
+            if (message := terminal.harmless(error.format_message())) == error.format_message():
+                raise
+            if isinstance(error, click.UsageError):
+                raise click.UsageError(message, error.ctx) from error
+            raise click.ClickException(message) from error
         except Exception:
             sys.excepthook = _show_traceback
             raise

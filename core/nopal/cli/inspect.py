@@ -124,7 +124,7 @@ def _plain(value: Any, full: bool) -> Any:
 
 def _value_text(value: Any, full: bool) -> str:
     if isinstance(value, dict):
-        return f"{value['length']} items: {_value_text(value['first'], full).removesuffix(']')}"
+        return f"{value['length']} items: {str(value['first'])[:-1][:CHARACTERS_SHOWN]} ...]"
     text = f"{value:.7g}" if isinstance(value, float) else str(value)
     return text if full or len(text) <= CHARACTERS_SHOWN else f"{text[:CHARACTERS_SHOWN]}..."
 

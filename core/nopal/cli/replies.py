@@ -33,15 +33,15 @@ def as_json(reply: Reply, tokenizer: Tokenizer) -> dict[str, Any]:
     def scored(id: int, logprob: float) -> dict[str, Any]:
         return {"id": id, "token": tokenizer.token(id), "logprob": logprob}
 
-    logprobs = reply.logprobs and [
+    logprobs = [
         scored(entry.token, entry.logprob) | {"top": [scored(*pair) for pair in entry.top]}
-        for entry in reply.logprobs
+        for entry in reply.logprobs or ()
     ]
     return {
         "message": reply.message,
         "finish_reason": reply.finish_reason,
         "tokens": reply.tokens,
-        "logprobs": logprobs,
+        "logprobs": None if reply.logprobs is None else logprobs,
         "stats": asdict(reply.stats) | {"peak_ram_bytes": peak_ram()},
     }
 

@@ -66,7 +66,9 @@ def score(
             agreed[rows] = expected.argmax(1) == logprobs.argmax(1)
         done = rows.stop
         progress(done, total)
-    comparison = reference and Comparison(
+    if reference is None:
+        return Score(total, window, _perplexity(own), None)
+    comparison = Comparison(
         _perplexity(other),
         float(divergence.mean()),
         float(np.percentile(divergence, 99)),
