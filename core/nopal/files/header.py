@@ -1,8 +1,8 @@
 """A GGUF header parser whose time and memory are bounded, whatever the file declares."""
 
-import mmap
 import os
 import struct
+from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
@@ -16,7 +16,7 @@ MAX_HEADER_BYTES = 48 << 20
 MAX_KEYS = 16_384
 MAX_TENSORS = 32_768
 MAX_STRINGS = 1_200_000  # in all arrays together: a vocabulary and its merges
-MAX_TEXT_BYTES = 24 << 20
+MAX_METADATA_BYTES = 100 << 20  # as Python objects, which can be many times their size on disk
 MAX_NESTED_ARRAYS = 16_384
 MAX_NESTING = 4
 MAX_NAME_BYTES = 1024
@@ -24,6 +24,8 @@ MAX_DIMENSIONS = 4
 MAX_EXTENT = 1 << 24
 MAX_ALIGNMENT = 1 << 20
 
+_WINDOW = 256 << 10  # bytes read at a time
+_STRING_OVERHEAD = 24  # its place in a list and then a tuple, and the allocator's rounding
 _SCALARS: dict[int, str] = {
     GGUFValueType.UINT8: "<B",
     GGUFValueType.INT8: "<b",
@@ -39,18 +41,25 @@ _SCALARS: dict[int, str] = {
 }
 
 
-def read_header(shard: Shard) -> tuple[dict[str, Any], dict[str, Tensor]]:
+@dataclass
+class Totals:
+    """What has been read so far. The shards of a model share one, and so share the limits."""
+
+    header_bytes: int = 0
+    memory: int = 0
+    keys: int = 0
+    tensors: int = 0
+    strings: int = 0
+    arrays: int = 0
+
+
+def read_header(shard: Shard, totals: Totals) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """Return the metadata and the tensors of one file."""
     size = os.fstat(shard.descriptor).st_size
     start = shard.read(0, min(size, 256)).tobytes()
     if not start.startswith(b"GGUF"):
         raise ModelError(f"{shard.path} {_what_it_is(start)}")
-    try:
-        data = mmap.mmap(shard.descriptor, min(size, MAX_HEADER_BYTES), access=mmap.ACCESS_READ)
-    except (OSError, ValueError) as error:
-        raise ModelError(f"cannot map {shard.path}: {error}") from error
-    with data:
-        return _Parser(shard, data, size).header()
+    return _Parser(shard, size, totals).header()
 
 
 def _what_it_is(start: bytes) -> str:
@@ -70,14 +79,13 @@ def _what_it_is(start: bytes) -> str:
 
 
 class _Parser:
-    def __init__(self, shard: Shard, data: mmap.mmap, file_size: int) -> None:
+    def __init__(self, shard: Shard, file_size: int, totals: Totals) -> None:
         self.shard = shard
-        self.data = data
         self.file_size = file_size
+        self.totals = totals
         self.at = 4
-        self.strings = 0
-        self.text_bytes = 0
-        self.arrays = 0
+        self.window = b""
+        self.window_at = 0
 
     def header(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
         version = self.scalar("<I")
@@ -85,8 +93,9 @@ class _Parser:
             raise self.error("is big-endian; get the little-endian file")
         if version not in (2, 3):
             raise self.error(f"has GGUF version {version}; versions 2 and 3 are supported")
-        tensor_count = self.bounded(self.scalar("<Q"), MAX_TENSORS, "tensors")
-        key_count = self.bounded(self.scalar("<Q"), MAX_KEYS, "metadata keys")
+        tensor_count, key_count, totals = self.scalar("<Q"), self.scalar("<Q"), self.totals
+        totals.tensors = self.bounded(totals.tensors + tensor_count, MAX_TENSORS, "tensors")
+        totals.keys = self.bounded(totals.keys + key_count, MAX_KEYS, "metadata keys")
         metadata: dict[str, Any] = {}
         for _ in range(key_count):
             key = self.name()
@@ -94,6 +103,7 @@ class _Parser:
                 raise self.error(f"has the key {key!r} twice")
             metadata[key] = self.value(self.scalar("<I"), depth=0)
         entries = [self.tensor_entry() for _ in range(tensor_count)]
+        totals.header_bytes += self.at
         return metadata, self.place(entries, metadata.get("general.alignment", 32))
 
     def error(self, problem: str) -> ModelError:
@@ -104,27 +114,37 @@ class _Parser:
             raise self.error(f"declares {count} {what}; the limit is {limit}")
         return count
 
-    def advance(self, size: int) -> int:
-        """Step over `size` bytes, and return where they start."""
+    def afford(self, memory: int) -> int:
+        """The total with this much more memory, if that is allowed."""
+        return self.bounded(self.totals.memory + memory, MAX_METADATA_BYTES, "bytes of metadata")
+
+    def take(self, size: int, growth: int = 0) -> bytes:
+        """The next bytes, if there is room for `growth` times as many in memory."""
         start, self.at = self.at, self.at + size
         if self.at > self.file_size:
             raise self.error(
                 f"is cut short or corrupt: its header runs to byte {self.at}, but it has "
                 f"{self.file_size} bytes; download it again"
             )
-        self.bounded(self.at, MAX_HEADER_BYTES, "bytes of header")
-        return start
+        self.bounded(self.totals.header_bytes + self.at, MAX_HEADER_BYTES, "bytes of header")
+        if growth:
+            self.afford(growth * size)
+        if self.at > self.window_at + len(self.window):
+            length = min(max(size, _WINDOW), self.file_size - start)
+            self.window, self.window_at = self.shard.read(start, length).tobytes(), start
+        return self.window[start - self.window_at : self.at - self.window_at]
 
     def scalar(self, code: str) -> Any:
-        return struct.unpack_from(code, self.data, self.advance(struct.calcsize(code)))[0]
+        return struct.unpack(code, self.take(struct.calcsize(code)))[0]
 
     def name(self) -> str:
         return self.text(self.bounded(self.scalar("<Q"), MAX_NAME_BYTES, "bytes in one name"))
 
     def text(self, size: int) -> str:
-        start = self.advance(size)
-        self.text_bytes = self.bounded(self.text_bytes + size, MAX_TEXT_BYTES, "bytes of text")
-        return self.data[start : self.at].decode(errors="replace")
+        # One emoji makes each character four bytes wide, and the decoder copies as it widens.
+        text = self.take(size, growth=7).decode(errors="replace")
+        self.totals.memory = self.afford(text.__sizeof__() + _STRING_OVERHEAD)
+        return text
 
     def value(self, kind: int, depth: int) -> Any:
         if kind in _SCALARS:
@@ -136,32 +156,36 @@ class _Parser:
         raise self.error(f"has a metadata value of unknown type {kind}")
 
     def array(self, depth: int) -> Any:
-        kind, count = self.scalar("<I"), self.scalar("<Q")
+        kind, count, totals = self.scalar("<I"), self.scalar("<Q"), self.totals
         if kind in _SCALARS:
-            start = self.advance(count * struct.calcsize(_SCALARS[kind]))
-            return np.frombuffer(self.data[start : self.at], _SCALARS[kind])
+            data = self.take(count * struct.calcsize(_SCALARS[kind]), growth=2)
+            totals.memory += len(data)
+            return np.frombuffer(data, _SCALARS[kind])
         if kind == GGUFValueType.STRING:
-            self.strings = self.bounded(self.strings + count, MAX_STRINGS, "strings")
-            return self.texts(count)
-        self.arrays = self.bounded(self.arrays + count, MAX_NESTED_ARRAYS, "nested arrays")
+            totals.strings = self.bounded(totals.strings + count, MAX_STRINGS, "strings")
+            found: list[str] = []
+            while len(found) < count:
+                found += self.texts_in_window(count - len(found)) or [self.text(self.scalar("<Q"))]
+            return tuple(found)
+        if kind != GGUFValueType.ARRAY:
+            raise self.error(f"has a metadata array of unknown type {kind}")
+        totals.arrays = self.bounded(totals.arrays + count, MAX_NESTED_ARRAYS, "nested arrays")
         return tuple(self.value(kind, depth) for _ in range(count))
 
-    def texts(self, count: int) -> tuple[str, ...]:
-        """Read an array of strings. Vocabularies make this the one loop that must be quick."""
-        data, at, length_at = self.data, self.at, struct.Struct("<Q").unpack_from
-        end = min(len(data), at + 8 * count + MAX_TEXT_BYTES - self.text_bytes)
-        found: list[str] = []
-        while len(found) < count and at + 8 <= end:
-            stop = at + 8 + length_at(data, at)[0]
-            if stop > end:
+    def texts_in_window(self, most: int) -> list[str]:
+        """The strings that need no more reading. Vocabularies make this the loop to keep quick."""
+        data, at, length_at = self.window, self.at - self.window_at, struct.Struct("<Q").unpack_from
+        end = len(data)
+        found = []
+        for _ in range(most):
+            if at + 8 > end or (stop := at + 8 + length_at(data, at)[0]) > end:
                 break
             found.append(data[at + 8 : stop].decode("utf-8", "replace"))
             at = stop
-        self.text_bytes += at - self.at - 8 * len(found)
-        self.at = at
-        # Whatever stopped the loop early, the careful reader names it.
-        found.extend(self.text(self.scalar("<Q")) for _ in range(count - len(found)))
-        return tuple(found)
+        self.take(self.window_at + at - self.at)
+        memory = sum(map(str.__sizeof__, found)) + _STRING_OVERHEAD * len(found)
+        self.totals.memory = self.afford(memory)
+        return found
 
     def tensor_entry(self) -> tuple[str, tuple[int, ...], GGMLQuantizationType, int]:
         name = self.name()

@@ -11,8 +11,8 @@ from typing import Any, Self, TypeVar, overload
 
 import numpy as np
 
-from nopal.errors import ModelError
-from nopal.files.header import MAX_TENSORS, read_header
+from nopal.errors import ModelError, OutOfMemoryError
+from nopal.files.header import Totals, read_header
 from nopal.files.tensor import Shard, Tensor
 
 MAX_SHARDS = 256
@@ -35,13 +35,15 @@ class ModelFile:
         self.path = Path(path)
         self._shards: list[Shard] = []
         try:
-            metadata, tensors = self._read(self.path)
-            self.metadata: Mapping[str, Any] = MappingProxyType(metadata)
+            self.metadata: Mapping[str, Any]
+            self.metadata, tensors = self._read(self.path, Totals())
             if self.get("split.count", int, 1) > 1:
                 tensors = self._read_split()
             self.metadata = MappingProxyType({**self.metadata, **(overrides or {})})
-        except BaseException:
+        except BaseException as error:
             self.close()
+            if type(error) is MemoryError:
+                raise OutOfMemoryError(f"out of memory while reading {self.path}") from None
             raise
         self.tensors: Mapping[str, Tensor] = MappingProxyType(tensors)
 
@@ -88,7 +90,7 @@ class ModelFile:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _read(self, path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    def _read(self, path: Path, totals: Totals) -> tuple[dict[str, Any], dict[str, Tensor]]:
         try:
             descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # a FIFO must not block us
         except (OSError, ValueError) as error:
@@ -98,7 +100,7 @@ class ModelFile:
         if not stat.S_ISREG(mode):
             what = "a folder" if stat.S_ISDIR(mode) else "a pipe or device"
             raise ModelError(f"{path} is {what}, not a GGUF file")
-        return read_header(self._shards[-1])
+        return read_header(self._shards[-1], totals)
 
     def _read_split(self) -> dict[str, Tensor]:
         """Read every shard, starting from the first whichever one was named."""
@@ -112,22 +114,21 @@ class ModelFile:
                 f"NAME-00001-of-{count:05}.gguf"
             )
         self.close()
+        self.metadata, totals = {}, Totals()  # the named shard is read again in its turn
         tensors: dict[str, Tensor] = {}
         for number in range(count):
             path = self.path.with_name(f"{name['stem']}-{number + 1:05}-of-{count:05}.gguf")
             if not path.exists():
                 raise ModelError(f"shard {number + 1} of {count} is missing: {path}")
-            metadata, found = self._read(path)
+            metadata, found = self._read(path, totals)
             place = metadata.get("split.no")
             if type(place) is not int or place != number:
                 raise ModelError(f"{path} is not shard {number + 1} of a split model")
             if twice := tensors.keys() & found.keys():
                 raise ModelError(f"{path} repeats the tensor {min(twice)!r} of another shard")
             tensors |= found
-            if len(tensors) > MAX_TENSORS:
-                raise ModelError(f"{self.path} has more than {MAX_TENSORS} tensors, the limit")
             if number == 0:
-                self.path, self.metadata = path, MappingProxyType(metadata)
+                self.path, self.metadata = path, metadata
         declared = self.get("split.tensors.count", int, len(tensors))
         if declared != len(tensors):
             raise ModelError(f"{self.path} declares {declared} tensors; found {len(tensors)}")
