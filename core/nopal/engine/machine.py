@@ -1,6 +1,7 @@
 """How many cores and how much memory this process may use."""
 
 import os
+import re
 import sys
 from collections.abc import Iterator, Set
 from pathlib import Path
@@ -49,7 +50,8 @@ def _big_cores(root: Path, cpus: Set[int]) -> int:
         max(_numbers(root / f"sys/devices/system/cpu/cpu{cpu}/cpu_capacity"), default=1024)
         for cpu in cpus
     ]
-    return sum(capacity >= BIG_CORE * max(capacities) for capacity in capacities)
+    least = BIG_CORE * max(capacities, default=0)
+    return sum(capacity >= least for capacity in capacities)
 
 
 def _apple_performance_cores() -> int:
@@ -73,8 +75,7 @@ def _quotas(root: Path) -> Iterator[int]:
 
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:
     """This process's cgroup folders and their ancestors, in either version of cgroups."""
-    for line in _text(root / "proc/self/cgroup").splitlines():
-        _, controllers, path = line.split(":", 2)
+    for controllers, path in re.findall(r"\d+:(.*?):(.*)", _text(root / "proc/self/cgroup")):
         if not controllers or controller in controllers.split(","):
             group = Path(path.lstrip("/"))
             for ancestor in (group, *group.parents):

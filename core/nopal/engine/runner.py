@@ -5,6 +5,7 @@ import time
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -25,7 +26,7 @@ SLICE_SECONDS = 0.25  # how long C runs before Python may see a signal or a canc
 
 @dataclass(slots=True)
 class Step:
-    """A batch of checked ids. The rows of `results`, one array an output, are for its last tokens."""
+    """A batch of checked ids. `results` has an array for each output, for the last tokens."""
 
     ids: Sequence[int]
     position: int
@@ -61,9 +62,9 @@ class Runner:
     def run(
         self, program: Program, cache: Cache, step: Step, cancel: threading.Event | None
     ) -> None:
+        check, work = partial(self.check, cancel), partial(self._run, program, cache, step, cancel)
         try:
-            with turns.take(self, self.pool.threads, lambda: self.check(cancel)):
-                self._run(program, cache, step, cancel)
+            turns.run(self, self.pool.threads, check, work)
         finally:
             if self.closed:
                 self.close()
@@ -71,15 +72,16 @@ class Runner:
     def close(self) -> None:
         """Stop any step in progress, then free everything."""
         self.closed = True
-        if turns.held_here(self):
-            return  # this thread's step is still using it, and closes it on its way out
-        with turns.take(self, 0, lambda: None):
-            self.pool.close()
-            self.weights.close()
-            self._workspace = None
-            for reference in self._caches.valuerefs():
-                if (cache := reference()) is not None:
-                    cache.shrink(0)
+        if not turns.held_here(self):  # or else this thread's step closes it on its way out
+            turns.run(self, 0, lambda: None, self._free)
+
+    def _free(self) -> None:
+        self.pool.close()
+        self.weights.close()
+        self._workspace = None
+        for reference in self._caches.valuerefs():
+            if (cache := reference()) is not None:
+                cache.shrink(0)
 
     def _run(
         self, program: Program, cache: Cache, step: Step, cancel: threading.Event | None

@@ -2,9 +2,10 @@
 
 import os
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
+from queue import Empty, SimpleQueue
 from typing import Any
 
 from nopal.engine.machine import default_threads
@@ -39,56 +40,63 @@ class Pool:
         self._handle, self._process = None, 0
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class _Ticket:
     owner: object
     cores: int
     thread: int = field(default_factory=threading.get_ident)
+    bell: SimpleQueue[None] = field(default_factory=SimpleQueue)
 
 
 class Turns:
-    """First come, first served: one step at a time for each owner, and no core used twice."""
+    """First come, first served: one step at a time for each owner, and no core used twice.
+
+    A ticket comes and goes in one dict operation, with no lock and no context manager, so that
+    a KeyboardInterrupt cannot leave one behind to block every later step.
+    """
 
     def __init__(self, cores: int) -> None:
         self._cores = cores
-        self.reset()
+        self._tickets: dict[_Ticket, None] = {}  # in order of arrival
 
     def reset(self) -> None:
-        self._changed = threading.Condition()
-        self._tickets: list[_Ticket] = []
+        self._tickets.clear()
 
     def held_here(self, owner: object) -> bool:
         """Whether this thread is inside the owner's turn: in a signal handler or a custom op."""
         me = threading.get_ident()
-        return any(t.owner is owner and t.thread == me for t in self._tickets[:])
+        return any(t.owner is owner and t.thread == me for t in list(self._tickets))
 
-    @contextmanager
-    def take(self, owner: object, cores: int, check: Callable[[], None]) -> Iterator[None]:
-        """Wait for a turn. `check` is called meanwhile, and raises to give up."""
-        if self.held_here(owner):
+    def run(
+        self, owner: object, cores: int, check: Callable[[], None], work: Callable[[], None]
+    ) -> None:
+        """Do the work in its turn. `check` is called until then, and raises to give up."""
+        if self._tickets and self.held_here(owner):
             raise NopalError("a model cannot be used from inside one of its own steps")
         ticket = _Ticket(owner, min(cores, self._cores))
         try:
-            with self._changed:
-                self._tickets.append(ticket)
-                while not self._admits(ticket):
-                    check()
-                    self._changed.wait(0.1)
+            self._tickets[ticket] = None
+            while len(self._tickets) > 1 and not self._admits(ticket):
+                check()
+                with suppress(Empty):
+                    ticket.bell.get(timeout=0.1)
             check()
-            yield
+            work()
         finally:
-            with self._changed:
-                if ticket in self._tickets:
-                    self._tickets.remove(ticket)
-                self._changed.notify_all()
+            self._tickets.pop(ticket, None)
+            for waiting in list(self._tickets):
+                waiting.bell.put(None)
 
     def _admits(self, ticket: _Ticket) -> bool:
-        ahead = self._tickets[: self._tickets.index(ticket)]
-        if any(other.owner is ticket.owner for other in ahead):
+        tickets = list(self._tickets)
+        # Only an owner's first ticket can be running. A thread whose step has called another
+        # model is waiting for that one, so only its last ticket needs cores.
+        first = {id(t.owner): t for t in reversed(tickets[: tickets.index(ticket)])}
+        last = {t.thread: t for t in tickets}
+        if id(ticket.owner) in first:
             return False
-        if not ticket.cores or any(other.thread == ticket.thread for other in ahead):
-            return True
-        return sum(other.cores for other in ahead) + ticket.cores <= self._cores
+        busy = sum(t.cores for t in first.values() if last[t.thread] is t)
+        return not ticket.cores or busy + ticket.cores <= self._cores
 
 
 turns = Turns(default_threads())

@@ -1,0 +1,209 @@
+"""Sharing models between threads, and stopping them."""
+
+import signal
+import subprocess
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import nopal
+from children import DEADLINE, linux_only, python
+from nopal.engine import runner
+from nopal.engine.threads import Turns
+
+GREEDY = {"max_tokens": 24, "temperature": 0}
+ENDLESS = [5] * 1_000_000  # this prefill would outlast the deadline many times over
+
+
+class Watched(threading.Event):
+    """A cancel event that tells when the call is well under way."""
+
+    def __init__(self):
+        super().__init__()
+        self.looks, self.busy = 0, threading.Event()
+
+    def is_set(self):
+        self.looks += 1
+        if self.looks > 3:
+            self.busy.set()
+        return super().is_set()
+
+
+def test_many_threads_on_several_models_equal_their_solo_runs(path, model):
+    prompts = [[1, *range(10 + i, 20 + 9 * i)] for i in range(12)]
+    solo = [model.generate(prompt, **GREEDY).tokens for prompt in prompts]
+    assert len(set(map(tuple, solo))) > 6
+    with nopal.load(path, threads=1) as other, ThreadPoolExecutor(12) as pool:
+        calls = [pool.submit(m.generate, p, **GREEDY) for p in prompts for m in (model, other)]
+        found = [call.result(DEADLINE).tokens for call in calls]
+    assert found[::2] == found[1::2] == solo
+
+
+def test_interleaved_and_abandoned_streams_do_not_meet(model):
+    abandoned = model.generate("the", stream=True, **GREEDY)
+    next(abandoned)
+    streams = {text: model.generate(text, stream=True, **GREEDY) for text in ("Hello", "my name")}
+    while sum(next(stream, None) is not None for stream in streams.values()):
+        pass
+    for text, stream in streams.items():
+        assert stream.reply.tokens == model.generate(text, **GREEDY).tokens
+
+
+@pytest.mark.parametrize("how", ["cancel", "close the session", "close the model"])
+def test_another_thread_stops_a_long_prefill(model, how):
+    expected, session, cancel = model.session().eval([1, 5]), model.session(), Watched()
+    stop = {"cancel": cancel.set, "close the session": session.close}.get(how, model.close)
+    with ThreadPoolExecutor(1) as pool:
+        call = pool.submit(session.eval, ENDLESS, cancel=cancel)
+        assert cancel.busy.wait(DEADLINE)
+        stop()
+        with pytest.raises(nopal.NopalError, match="cancelled" if how == "cancel" else "closed"):
+            call.result(DEADLINE)
+    if how != "close the model":
+        usable = session if how == "cancel" else model.session()
+        assert np.array_equal(usable.eval([1, 5]), expected)
+
+
+def test_a_step_can_be_cancelled_between_two_stages(model, monkeypatch):
+    monkeypatch.setattr(runner, "SLICE_SECONDS", 0)
+    session, cancel = model.session(), Watched()
+    cancel.busy = cancel
+    with pytest.raises(nopal.CancelledError):
+        session.eval([1, 5], cancel=cancel)
+    assert np.array_equal(session.eval([1, 6]), model.session().eval([1, 6]))
+
+
+def test_ctrl_c_at_any_moment_leaves_the_model_usable(path):
+    code = """
+        import random, signal
+        model = nopal.load(sys.argv[1], threads=2)
+        expected = model.generate([1, 5], max_tokens=8, temperature=0).tokens
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        session = model.session()
+        # Python drops an exception that is raised in a finalizer, so the alarm must ring again.
+        sys.unraisablehook = lambda _: signal.setitimer(signal.ITIMER_REAL, 1e-3)
+        random.seed(0)
+        for turn in range(400):
+            try:
+                signal.setitimer(signal.ITIMER_REAL, random.uniform(1e-5, 2e-3))
+                session.generate([1, 5, 7] * (3000 if turn % 50 == 0 else 1), max_tokens=200)
+                while True:
+                    session.generate([1, 5], max_tokens=2)
+            except KeyboardInterrupt:
+                pass
+            assert session.generate([1, 5], max_tokens=8, temperature=0).tokens == expected
+    """
+    python(code, path)
+
+
+def test_ctrl_c_in_a_prefill_ends_nopal_run_with_130(path, tmp_path):
+    (tmp_path / "prompt").write_text("7" * 500_000)
+    code = """if True:
+        import os, signal
+        from nopal.cli import main
+        from nopal.engine.runner import Runner
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        run = Runner.run
+        Runner.run = lambda *arguments: (run(*arguments), os.write(2, b"."))
+        main()
+    """
+    command = [sys.executable, "-c", code, "run", path, "--raw", "-f", tmp_path / "prompt"]
+    with subprocess.Popen(command, stdin=subprocess.DEVNULL, stderr=subprocess.PIPE) as child:
+        try:
+            assert child.stderr.read(1) == b"."
+            child.send_signal(signal.SIGINT)
+            assert child.communicate(timeout=DEADLINE)[1].strip(b".") == b""
+            assert child.returncode == 130
+        finally:
+            child.kill()
+
+
+def test_python_runs_while_c_computes(path):
+    """With no forced switches, the main thread can run only if the other lets go of the GIL."""
+    code = """
+        import linecache, threading, time
+        session = nopal.load(sys.argv[1], threads=1).session()
+        sys.setswitchinterval(1000)
+        thread = threading.Thread(target=session.eval, args=([5] * 500_000,), daemon=True)
+        thread.start()
+        while True:
+            frame = sys._current_frames()[thread.ident]
+            if "lib.np_run(" in linecache.getline(frame.f_code.co_filename, frame.f_lineno):
+                break
+            time.sleep(0.001)
+    """
+    python(code, path)
+
+
+def test_the_program_can_exit_while_a_daemon_thread_generates(path):
+    code = """
+        import threading
+        stream = nopal.load(sys.argv[1], threads=3).generate("Hi", stream=True, temperature=0)
+        next(stream)
+        threading.Thread(target=list, args=(stream,), daemon=True).start()
+    """
+    python(code, path)
+
+
+def test_more_threads_than_cores_give_the_same_logits(path, model):
+    with nopal.load(path, threads=64) as crowded:
+        found = crowded.session().eval(range(300), all_logits=True)
+    assert np.array_equal(found, model.session().eval(range(300), all_logits=True))
+
+
+@linux_only
+def test_idle_workers_sleep(path):
+    code = """
+        import time
+        from pathlib import Path
+        model = nopal.load(sys.argv[1], threads=4)
+        others = set(Path("/proc/self/task").iterdir())
+        model.session().eval(range(99))
+        workers = set(Path("/proc/self/task").iterdir()) - others
+        assert len(workers) == 3
+        def states():
+            return [(task / "status").read_text() for task in workers]
+        while True:  # until they all sleep, with the same counts of context switches as before
+            before = [text[text.index("voluntary_ctxt") :] for text in states()]
+            time.sleep(0.2)
+            if all("(sleeping)" in now and old in now for now, old in zip(states(), before)):
+                break
+    """
+    python(code, path)
+
+
+def queue_up(turns, owner, cores, work):
+    """Start a thread, and return once it has run or is waiting for its turn."""
+    arrived = threading.Event()
+    thread = threading.Thread(target=turns.run, args=(owner, cores, arrived.set, work), daemon=True)
+    thread.start()
+    assert arrived.wait(DEADLINE)
+    return thread
+
+
+def test_models_share_the_cores_and_a_queued_step_holds_none():
+    turns, release, ran = Turns(2), threading.Event(), []
+    threads = [queue_up(turns, "a", 1, release.wait), queue_up(turns, "a", 1, lambda: None)]
+    queue_up(turns, "b", 1, lambda: ran.append("fits")).join(DEADLINE)
+    threads.append(queue_up(turns, "c", 2, lambda: ran.append("too wide")))
+    time.sleep(0.05)
+    assert ran == ["fits"]
+    release.set()
+    for thread in threads:
+        thread.join(DEADLINE)
+    assert ran == ["fits", "too wide"]
+
+
+def test_a_step_may_call_another_model_that_others_wait_for():
+    turns, done = Turns(2), threading.Event()
+
+    def outer():
+        queue_up(turns, "inner", 2, lambda: None)
+        turns.run("inner", 2, lambda: None, done.set)
+
+    queue_up(turns, "outer", 2, outer)
+    assert done.wait(DEADLINE)
