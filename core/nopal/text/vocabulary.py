@@ -58,7 +58,7 @@ class Vocabulary:
             self.eos = self.control_id("</s>") if self.eos is None else self.eos
             self.unknown = self.control_id("<unk>") if self.unknown is None else self.unknown
         declared = (self.eos, self._id(file, "eot"), self._id(file, "eom"))
-        ends = (*declared, *map(self.control_id, _ENDINGS))
+        ends = (*declared, *self._listed_ends(file), *map(self.control_id, _ENDINGS))
         self.ends = frozenset(id for id in ends if id is not None)
         self._scores = self._numbers(file, "scores") if self.sentencepiece else None
         self._merges = () if self.sentencepiece else self._checked_merges(file)
@@ -128,6 +128,13 @@ class Vocabulary:
         if (total := sum(map(len, self.tokens))) > MAX_VOCABULARY_CHARS:
             problem = f"has {total} characters; the limit is {MAX_VOCABULARY_CHARS}"
             raise self._error("tokens", problem)
+
+    def _listed_ends(self, file: ModelFile) -> list[int]:
+        """The list that conversion writes for a model with more end tokens than GGUF has keys."""
+        ids = file.get("tokenizer.ggml.eos_token_ids", np.ndarray, np.zeros(0, int))
+        if ids.dtype.kind not in "iu" or not ((ids >= 0) & (ids < len(self.tokens))).all():
+            raise self._error("eos_token_ids", f"must be ids below {len(self.tokens)}")
+        return [int(id) for id in np.unique(ids)] if len(ids) else []
 
     def _id(self, file: ModelFile, name: str) -> int | None:
         id = file.get(f"tokenizer.ggml.{name}_token_id", int, None)
