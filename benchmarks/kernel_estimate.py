@@ -1,8 +1,8 @@
 """Estimate the kernels' multiply-adds per cycle on cores that are not at hand, with llvm-mca.
 
-It compiles a kernel set to assembly with the build's own flags, cuts out the code that one tile runs
-for 256 columns, and simulates it. Every load is taken to hit the first cache, so the prefill figures
-are near the truth and the decode figures are a ceiling that memory then lowers.
+It compiles a kernel set with the build's own flags, cuts out the code that one tile runs for 256
+columns, and simulates it. Every load is taken to hit the first cache, so the figures are ceilings;
+memory lowers those of decoding the most.
 
     python benchmarks/kernel_estimate.py --mca llvm-mca-19
 """
@@ -26,14 +26,14 @@ class Core:
     family: str
     kernels: str
     peak: int  # int8 multiply-adds a cycle
-    vectors: int  # in the decode loop's row of accumulators, times lanes: 32 rows throughout
+    lanes: int
 
 
 CORES = [
-    Core("neoverse-n1", "aarch64", "dotprod", 32, 8),
-    Core("neoverse-v1", "aarch64", "dotprod", 64, 8),
-    Core("neoverse-v1", "aarch64", "i8mm", 128, 8),
-    Core("icelake-server", "x86_64", "avx512", 128, 2),
+    Core("neoverse-n1", "aarch64", "dotprod", 32, 4),
+    Core("neoverse-v1", "aarch64", "dotprod", 64, 4),
+    Core("neoverse-v1", "aarch64", "i8mm", 128, 4),
+    Core("icelake-server", "x86_64", "avx512", 128, 16),
 ]
 
 
@@ -96,7 +96,7 @@ def per_cycle(mca: str, core: Core, trace: list[str]) -> float:
 def tile_size(core: Core) -> int:
     source = next(NATIVE.rglob(f"{core.kernels}.c")).read_text()
     tokens, vectors = (int(n) for n in re.findall(r"#define TILE_\w+ (\d+)", source))
-    return tokens * vectors * 32 // core.vectors
+    return tokens * vectors * core.lanes
 
 
 def main() -> None:
