@@ -1,129 +1,142 @@
 """Wrap a plugin's hooks, so that each mistake is reported with the plugin and the hook."""
 
 import difflib
-import functools
 import inspect
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import contextmanager
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 from nopal.errors import InputError, ModelError, NopalError, PluginError
 from nopal.graph import ops
-from nopal.graph.config import Config
-from nopal.graph.rope import Rope
-from nopal.graph.values import Value
 from nopal.hooks import specs
-from nopal.hooks.conversion import Conversion
-from nopal.text import ChatTemplate, Tokenizer
+from nopal.hooks.results import RESULTS, check_result
 
-Observer = Callable[[str, str], None]  # told the plugin and the hook of each answer
+Function = Callable[..., Any]
+Observer = Callable[[str, str, Any], None]  # told the plugin, the hook and the result
 
-
-def _mapping(value: Any, fits: Callable[[Any], bool]) -> bool:
-    return isinstance(value, Mapping) and all(
-        isinstance(key, str) and fits(item) for key, item in value.items()
-    )
-
-
-def _is(kind: type) -> tuple[str, Callable[[Any], bool]]:
-    return f"a {kind.__name__}", lambda result: isinstance(result, kind)
-
-
-RESULTS: dict[str, tuple[str, Callable[[Any], bool]]] = {
-    "architecture": (
-        "an Architecture made of strings",
-        lambda r: (
-            isinstance(r, specs.Architecture)
-            and all(isinstance(text, str) for text in (r.name, r.summary, r.extends or ""))
-            and _mapping(r.aliases, lambda target: isinstance(target, str))
-        ),
-    ),
-    "claims": _is(bool),
-    "load_config": _is(Config),
-    "tensor_names": ("a dict of role to name", lambda r: _mapping(r, lambda n: isinstance(n, str))),
-    "fused_weights": (
-        "a dict of role to a dict of role to range",
-        lambda r: _mapping(r, lambda p: _mapping(p, lambda x: type(x) is range and x.step == 1)),
-    ),
-    "rope": _is(Rope),
-    "project_qkv": (
-        "a tuple of three Values",
-        lambda r: type(r) is tuple and len(r) == 3 and all(isinstance(x, Value) for x in r),
-    ),
-    **dict.fromkeys(("attention", "feed_forward", "embed", "block", "logits"), _is(Value)),
-    "tokenizer": _is(Tokenizer),
-    "chat_template": _is(ChatTemplate),
-    "convert": _is(Conversion),
-}
+_UNWRAPPABLE = ("architecture", "claims", "tensor_names", "fused_weights")
 
 
 def guarded(name: str, plugin: object, observer: Observer | None = None) -> SimpleNamespace:
-    """Check a module or object, and return a stand-in for it to register with pluggy."""
+    """Check a module or object, and return a stand-in for it to register with pluggy.
+
+    Each function of the stand-in has its hook's name, and takes all of the hook's arguments.
+    """
     version = getattr(plugin, "NOPAL_API", 1)
     if version != specs.API_VERSION:
         raise PluginError(
             f"plugin {name!r} is written for plugin API version {version!r}, but this Nopal "
             f"supports version {specs.API_VERSION}; upgrade whichever is older"
         )
+    if isinstance(plugin, type):
+        raise PluginError(f"plugin {name!r} is a class; give a module or an instance")
     hooks = {}
-    for attribute, function in inspect.getmembers(plugin, inspect.isroutine):
-        options = getattr(function, "nopal_impl", None)
-        if options is not None:
-            hook = getattr(options, "specname", None) or attribute
-            if isinstance(options, Mapping):
-                hook = options.get("specname") or attribute
-            _check_signature(name, hook, function)
-            hooks[attribute] = _guard(name, hook, function, observer)
-        elif attribute in RESULTS and function.__module__ == getattr(plugin, "__name__", None):
-            raise PluginError(f"plugin {name!r}, hook {attribute!r}: it lacks @hookimpl")
+    for attribute, function in _functions(plugin):
+        if not hasattr(function, "nopal_impl"):
+            if attribute in RESULTS and _is_own(function, plugin):
+                raise PluginError(f"plugin {name!r}, hook {attribute!r}: it lacks @hookimpl")
+            continue
+        hook = _option(function, "specname") or attribute
+        if hook not in RESULTS:
+            close = difflib.get_close_matches(hook, RESULTS, n=1)
+            hint = f"did you mean {close[0]!r}?" if close else f"the hooks are {', '.join(RESULTS)}"
+            raise PluginError(f"plugin {name!r} implements an unknown hook {hook!r}; {hint}")
+        if problem := "it is implemented twice" if hook in hooks else _misuse(hook, function):
+            raise PluginError(f"plugin {name!r}, hook {hook!r}: {problem}")
+        hooks[hook] = _guard(name, hook, function, observer)
     if not hooks:
         raise PluginError(f"plugin {name!r} has no function marked with @hookimpl")
     return SimpleNamespace(**hooks)
 
 
-def _check_signature(name: str, hook: str, function: Callable[..., Any]) -> None:
-    if hook not in RESULTS:
-        close = difflib.get_close_matches(hook, RESULTS, n=1)
-        hint = f"did you mean {close[0]!r}?" if close else f"the hooks are {', '.join(RESULTS)}"
-        raise PluginError(f"plugin {name!r} implements an unknown hook {hook!r}; {hint}")
+def _functions(plugin: object) -> Iterator[tuple[str, Function]]:
+    """Properties are not run. A callable that is no function counts if it is marked."""
+    for attribute in dir(plugin):
+        found = inspect.getattr_static(plugin, attribute, None)
+        marked = callable(found) and inspect.getattr_static(found, "nopal_impl", None) is not None
+        if marked or inspect.isfunction(found) or isinstance(found, staticmethod | classmethod):
+            yield attribute, getattr(plugin, attribute)
+
+
+def _is_own(function: Function, plugin: object) -> bool:
+    """Whether the plugin defines the function, rather than importing it for its own use."""
+    if not isinstance(plugin, ModuleType):
+        return True
+    return f"{function.__module__}.".startswith(f"{plugin.__name__}.")
+
+
+def _option(function: Any, key: str) -> Any:
+    options = function.nopal_impl  # a dict or an object, by pluggy's version
+    return options.get(key) if isinstance(options, Mapping) else getattr(options, key)
+
+
+def _misuse(hook: str, function: Function) -> str | None:
     offered = inspect.signature(getattr(specs, hook)).parameters
-    if unknown := [p for p in inspect.signature(function).parameters if p not in offered]:
-        raise PluginError(
-            f"plugin {name!r}, hook {hook!r}: there is no argument {unknown[0]!r}; "
-            f"it may take ({', '.join(offered)})"
-        )
+    for argument, parameter in inspect.signature(function).parameters.items():
+        if argument not in offered or parameter.kind is parameter.POSITIONAL_ONLY:
+            return f"there is no argument {argument!r}; it may take ({', '.join(offered)})"
+    for option in ("hookwrapper", "tryfirst", "trylast"):
+        if _option(function, option):
+            return f"{option} is not supported; the order is fixed, and wrappers use wrapper=True"
+    wraps, yields = _option(function, "wrapper"), inspect.isgeneratorfunction(function)
+    if (wraps or yields) and hook in _UNWRAPPABLE:
+        return "this hook cannot be wrapped; return an answer of your own"
+    if yields and not wraps:
+        return "it yields, so it needs @hookimpl(wrapper=True)"
+    if wraps and not yields:
+        return "a wrapper must have `result = yield`"
+    return None
 
 
-def _guard(
-    name: str, hook: str, function: Callable[..., Any], observer: Observer | None
-) -> Callable[..., Any]:
+def _guard(name: str, hook: str, function: Function, observer: Observer | None) -> Function:
     where = f"plugin {name!r}, hook {hook!r}"
+    spec = inspect.signature(getattr(specs, hook))
+    taken = inspect.signature(function).parameters
 
-    def accept(result: Any, *, required: bool) -> Any:
-        wanted, fits = RESULTS[hook]
-        if result is None and not required:
-            return None
-        if not fits(result):
-            raise PluginError(f"it returned {type(result).__name__}; expected {wanted}")
+    def call(args: tuple[Any, ...]) -> Any:
+        given = dict(zip(spec.parameters, args, strict=True))
+        return function(**{argument: given[argument] for argument in taken})
+
+    def accept(result: Any, args: tuple[Any, ...]) -> Any:
+        scope = args[-1] if args else None  # the graph hooks end with their layer or model
+        check_result(hook, result, None if hook == "convert" else getattr(scope, "config", None))
         if observer is not None:
-            observer(name, hook)
+            observer(name, hook, result)
         return result
 
-    @functools.wraps(function)
     def plain(*args: Any) -> Any:
         with _blamed(where):
-            return accept(function(*args), required=False)
+            result = call(args)
+            return None if result is None else accept(result, args)
 
-    @functools.wraps(function)
-    def wrapper(*args: Any) -> Generator[Any, Any, Any]:
+    def wrapper(*args: Any) -> Generator[None, Any, Any]:
         with _blamed(where):
-            result = yield from function(*args)
-            if hook in ("tensor_names", "fused_weights"):  # a wrapper sees every answer
-                return [accept(answer, required=True) for answer in list(result)]
-            return accept(result, required=hook != "convert")
+            result = yield from _once(call(args))
+            return None if result is None and hook == "convert" else accept(result, args)
 
-    return wrapper if inspect.isgeneratorfunction(function) else plain
+    wraps = inspect.isgeneratorfunction(function)
+    stand_in: Function = wrapper if wraps else plain
+    vars(stand_in)["__wrapped__"] = getattr(specs, hook)  # pluggy reads the arguments there
+    return specs.hookimpl(wrapper=wraps)(stand_in)
+
+
+def _once(generator: Generator[Any, Any, Any]) -> Generator[None, Any, Any]:
+    """Run a wrapper, which must yield exactly once. It is sent the answer below, or its error."""
+    try:
+        next(generator)
+    except StopIteration:
+        raise PluginError("it returned before its `yield`; a wrapper yields once") from None
+    try:
+        try:
+            below = yield
+        except Exception as error:
+            generator.throw(error)
+        else:
+            generator.send(below)
+    except StopIteration as stop:
+        return stop.value
+    raise PluginError("it yielded twice; a wrapper yields once")
 
 
 @contextmanager
@@ -133,7 +146,7 @@ def _blamed(where: str) -> Iterator[None]:
     try:
         yield
     except (Exception, SystemExit) as error:
-        if getattr(error, "blamed", False):
+        if hasattr(error, "nopal_blamed") or isinstance(error, MemoryError):
             raise
         blamed: NopalError
         if isinstance(error, ModelError | InputError):
@@ -141,8 +154,19 @@ def _blamed(where: str) -> Iterator[None]:
         elif isinstance(error, PluginError):
             blamed = PluginError(f"{where}: {error}")
         else:
-            blamed = PluginError(f"{where}: {type(error).__name__}: {error}")
-        vars(blamed)["blamed"] = True
+            blamed = PluginError(f"{where}: {type(error).__name__}: {error}{_place(error)}")
+        vars(blamed)["nopal_blamed"] = True
         raise blamed from error
     finally:
         ops.building.reset(token)
+
+
+def _place(error: BaseException) -> str:
+    """The hook's own line that failed, since the command line shows no traceback."""
+    place, entry = "", error.__traceback__
+    while entry is not None:
+        frame = entry.tb_frame
+        if str(frame.f_globals.get("__name__")).partition(".")[0] not in ("nopal", "contextlib"):
+            place = place or f" (at {frame.f_code.co_filename}:{entry.tb_lineno})"
+        entry = entry.tb_next
+    return place

@@ -13,30 +13,35 @@ from nopal.hooks.registry import Plugin
 
 
 class Hooks:
-    """The hooks of one model. `answers` lists, for each hook, the plugins that have answered."""
+    """The hooks of one model.
+
+    `answers` lists, for each hook, the plugins that have answered. `origins` gives, for a merged
+    hook and a role, the plugin whose answer won.
+    """
 
     def __init__(self, architecture: Plugin | None, extensions: Sequence[object] = ()) -> None:
         if isinstance(extensions, str) or not isinstance(extensions, Sequence):
             raise InputError(f"plugins must be a list of names or modules, not {extensions!r}")
         self.architecture = architecture
         self.answers: dict[str, list[str]] = {}
+        self.origins: dict[tuple[str, str], str] = {}
         self._manager = pluggy.PluginManager("nopal")
         self._manager.add_hookspecs(specs)
-        answers = self.answers
+        answers, origins = self.answers, self.origins
 
-        def observe(name: str, hook: str) -> None:
+        def observe(name: str, hook: str, result: Any) -> None:
             if name not in answers.setdefault(hook, []):
                 answers[hook].append(name)
+            for role in result if isinstance(result, Mapping) else ():
+                origins.setdefault((hook, role), name)
 
+        named = [registry.find(extension, registry.EXTENSIONS) for extension in extensions]
         for plugin in (
             Plugin("core", module=defaults),
             *(registry.lineage(architecture) if architecture else ()),
-            *(registry.find(extension, registry.EXTENSIONS) for extension in extensions),
+            *{id(plugin.module): plugin for plugin in named}.values(),
         ):
-            try:
-                self._manager.register(guarded(plugin.name, plugin.module, observe))
-            except pluggy.PluginValidationError as error:
-                raise PluginError(f"plugin {plugin.name!r}: {error}") from error
+            self._manager.register(guarded(plugin.name, plugin.module, observe))
 
     def call(self, hook: str, **arguments: Any) -> Any:
         return getattr(self._manager.hook, hook)(**arguments)
@@ -74,7 +79,7 @@ def _match(file: ModelFile, arch: object) -> tuple[Plugin | None, list[str]]:
         try:
             if plugin.error:
                 failures.append(f"{plugin.name} ({plugin.error})")
-            elif _claims(plugin, file):
+            elif claims(plugin, file):
                 claimants.append(plugin)
         except NopalError as error:
             failures.append(f"{plugin.name} ({error})")
@@ -83,17 +88,12 @@ def _match(file: ModelFile, arch: object) -> tuple[Plugin | None, list[str]]:
     if len(claimants) > 1:
         names = " and ".join(f"{plugin.name!r} ({plugin.package})" for plugin in claimants)
         raise PluginError(
-            f"the hook 'claims' of plugins {names} each accept {file.path}; "
+            f"plugins {names}, hook 'claims': each accepts {file.path}; "
             "choose one with --arch, or arch= in the library"
         )
     return next(iter(claimants), None), failures
 
 
-def _claims(plugin: Plugin, file: ModelFile) -> bool:
-    manager = pluggy.PluginManager("nopal")
-    manager.add_hookspecs(specs)
-    try:
-        manager.register(guarded(plugin.name, plugin.module))
-    except pluggy.PluginValidationError as error:
-        raise PluginError(str(error)) from error
-    return bool(manager.hook.claims(file=file))
+def claims(plugin: Plugin, file: ModelFile) -> bool:
+    hooks = guarded(plugin.name, plugin.module)
+    return hasattr(hooks, "claims") and bool(hooks.claims(file))

@@ -1,7 +1,7 @@
 """Ask the hooks for a model's whole graph."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Set
+from dataclasses import dataclass, field
 
 from nopal.errors import ModelError
 from nopal.files import ModelFile
@@ -14,11 +14,15 @@ from nopal.hooks.scopes import Build, Layer, Scope, Stage
 
 @dataclass(frozen=True)
 class Network:
-    """A graph. `stages` names the values that passed between hooks, in the order they are made."""
+    """A graph. `stages` names the values that passed between hooks, in the order they are made.
+
+    `used` holds the rows that the hooks asked for, of each tensor that they did not ignore.
+    """
 
     config: Config
     logits: Value
     stages: Mapping[Stage, Value]
+    used: Mapping[str, Set[range]] = field(default_factory=dict)
 
     @property
     def hidden(self) -> Value:
@@ -34,13 +38,13 @@ def build_network(file: ModelFile, hooks: Hooks) -> Network:
     config: Config = hooks.call("load_config", file=file)
     names = hooks.merged("tensor_names")
     fused = hooks.merged("fused_weights", config=config, file=file)
-    build = Build(file, config, names, fused, hooks.call, hooks.answers)
+    build = Build(file, config, names, fused, hooks.call, hooks.origins)
     model = Scope(build)
-    x = model._answer("embed", config.hidden, model=model)
+    x = model._answer("embed", model=model)
     for index in range(config.layers):
         layer = Layer(build, index)
-        x = layer._answer("block", config.hidden, x=x, layer=layer)
-    logits = model._answer("logits", config.vocab, x=x, model=model)
+        x = layer._answer("block", x=x, layer=layer)
+    logits = model._answer("logits", x=x, model=model)
     _check_all_used(build, hooks)
     for value in values.ordered([logits]):
         if isinstance(value, values.Embed) and value.weight.shape[0] < config.vocab:
@@ -48,7 +52,8 @@ def build_network(file: ModelFile, hooks: Hooks) -> Network:
                 f"the tensor {value.weight.name} has {value.weight.shape[0]} rows, but the "
                 f"vocabulary has {config.vocab} tokens"
             )
-    return Network(config, logits, build.stages)
+    used = {name: rows for name, rows in build.used.items() if name not in build.ignored}
+    return Network(config, logits, build.stages, used)
 
 
 def _check_all_used(build: Build, hooks: Hooks) -> None:

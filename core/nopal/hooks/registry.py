@@ -1,5 +1,7 @@
 """Find the installed plugins. One that is broken is recorded, and never stops the others."""
 
+import os
+import re
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -29,12 +31,21 @@ _lock = threading.RLock()
 _found: dict[str, tuple[Plugin, ...]] = {}
 
 
+def _renew_lock() -> None:
+    global _lock  # the thread that held it may not exist in the child
+    _lock = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_renew_lock)
+
+
 def installed(group: str = ARCHITECTURES) -> tuple[Plugin, ...]:
     """The plugins of an entry-point group, by name, those that failed included."""
     if group not in _found:
         with _lock:
             if group not in _found:
-                plugins = _settle_names([_load(e) for e in metadata.entry_points(group=group)])
+                entries, unreadable = _entry_points(group)
+                plugins = _settle_names([*map(_load, entries), *unreadable])
                 _found[group] = tuple(_check_base(plugin, plugins) for plugin in plugins)
     return _found[group]
 
@@ -45,9 +56,9 @@ def find(wanted: object, group: str) -> Plugin:
         name = getattr(wanted, "__name__", type(wanted).__name__)
         return _examine(Plugin(name, module=wanted), group)
     if group == EXTENSIONS:  # import only the one that was asked for
-        entries = metadata.entry_points(group=group)
-        named = _settle_names([_load(entry) for entry in entries.select(name=wanted)])
-        known = sorted(entries.names)
+        entries, _ = _entry_points(group)
+        named = _settle_names([_load(entry) for entry in entries if entry.name == wanted])
+        known = sorted({entry.name for entry in entries})
     else:
         named = [plugin for plugin in installed(group) if plugin.name == wanted]
         known = [plugin.name for plugin in installed(group) if not plugin.error]
@@ -95,6 +106,27 @@ def _preferred(rivals: list[Plugin]) -> list[Plugin]:
     return [plugin for plugin in rivals if plugin.package == "nopal"] or rivals
 
 
+def _entry_points(group: str) -> tuple[list[metadata.EntryPoint], list[Plugin]]:
+    """The group's entry points, and a failure for each package whose list cannot be read.
+
+    `metadata.entry_points` raises if any package at all has a malformed list.
+    """
+    entries: dict[str, metadata.EntryPoints] = {}
+    unreadable = []
+    for package in metadata.distributions():
+        declares = False
+        try:
+            if declares := f"[{group}]" in (package.read_text("entry_points.txt") or ""):
+                key = re.sub(r"[-_.]+", "-", package.name).lower()  # the first on the path wins
+                entries.setdefault(key, package.entry_points.select(group=group))
+        except Exception as error:
+            if declares:
+                name = package.metadata["Name"] or "unknown"
+                problem = f"its entry points cannot be read: {error!r}"
+                unreadable.append(Plugin(name, name, error=problem))
+    return [entry for listed in entries.values() for entry in listed], unreadable
+
+
 def _load(entry: metadata.EntryPoint) -> Plugin:
     package, version = (entry.dist.name, entry.dist.version) if entry.dist else ("", "")
     plugin = Plugin(entry.name, package, version)
@@ -118,6 +150,8 @@ def _examine(plugin: Plugin, group: str) -> Plugin:
 
 def _settle_names(plugins: list[Plugin]) -> list[Plugin]:
     """Fail the plugins that share a name, so that discovery order never picks one."""
+    # One module under two entry points is one plugin.
+    plugins = list({(p.name, p.package, id(p.module)): p for p in plugins}.values())
     settled = []
     for plugin in sorted(plugins, key=lambda p: (p.name, p.package)):
         rivals = [p for p in plugins if p.name == plugin.name and not p.error]

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from nopal.errors import ModelError, PluginError
+from nopal.errors import ModelError
 from nopal.files import ModelFile, Tensor
 from nopal.graph import ops
 from nopal.graph.config import Config
@@ -24,8 +24,9 @@ class Build:
     names: Mapping[str, str]
     fused: Mapping[str, Mapping[str, range]]
     call: Callable[..., Any]
-    answers: Mapping[str, list[str]]
+    origins: Mapping[tuple[str, str], str]
     used: dict[str, set[range]] = field(default_factory=dict)
+    ignored: set[str] = field(default_factory=set)
     stages: dict[Stage, Value] = field(default_factory=dict)
 
 
@@ -47,16 +48,16 @@ class Scope:
         """The role's weight, or its "bias". It is an error if it is missing or not of `shape`."""
         name, rows, total = self._locate(role, part)
         if name not in self.file.tensors:
-            raise ModelError(f"{self.file.path} lacks the tensor {name}")
+            raise ModelError(f"{self.file.path} lacks the tensor {name}{self._namer(role)}")
         whole = self.file.tensors[name]
         if rows is not None and whole.shape[0] != total:
             raise ModelError(
-                f"the tensor {name} has shape {whole.shape}, but {self._splitter()} splits it "
-                f"into {total} rows"
+                f"the tensor {name} has shape {whole.shape}, but {self._splitter(role)} splits "
+                f"it into {total} rows"
             )
         found = whole if rows is None else whole.rows(rows.start, rows.stop)
         if shape is not None and found.shape != tuple(shape):
-            piece = "" if rows is None else f" where {self._splitter()} puts {role!r}"
+            piece = "" if rows is None else f" where {self._splitter(role)} puts {role!r}"
             raise ModelError(f"the tensor {name} has shape {found.shape}{piece}; expected {shape}")
         self._build.used.setdefault(name, set()).add(rows or range(whole.shape[0]))
         return found
@@ -64,7 +65,7 @@ class Scope:
     def ignore(self, role: str, part: str = "weight") -> None:
         """Allow a tensor that the file may have and the model does not need."""
         if self.has(role, part):
-            self.tensor(role, part=part)
+            self._build.ignored.add(self.tensor(role, part=part).name)
 
     def linear(self, x: Value, role: str, rows: int | None = None) -> Value:
         """Project x with the role's weight, and its bias if the file has one."""
@@ -76,27 +77,30 @@ class Scope:
         """RMS-normalize x with the role's weight: as a whole, or in heads of `width`."""
         return ops.rms_norm(x, self.tensor(role, (width or x.width,)), self.config.norm_eps)
 
-    def _splitter(self) -> str:
-        return f"the hook 'fused_weights' of {self._build.answers['fused_weights'][0]!r}"
+    def _holder(self, role: str) -> str | None:
+        """The role of the fused tensor that holds this one."""
+        return next((holder for holder, parts in self._build.fused.items() if role in parts), None)
+
+    def _splitter(self, role: str) -> str:
+        plugin = self._build.origins["fused_weights", self._holder(role) or role]
+        return f"the hook 'fused_weights' of plugin {plugin!r}"
+
+    def _namer(self, role: str) -> str:
+        plugin = self._build.origins.get(("tensor_names", self._holder(role) or role), "core")
+        return "" if plugin == "core" else f", named by the hook 'tensor_names' of {plugin!r}"
 
     def _locate(self, role: str, part: str) -> tuple[str, range | None, int]:
         """The GGUF name that holds the role; if it is fused, its rows and the total too."""
-        for holder, parts in self._build.fused.items():
-            if role in parts:
-                return self._name(holder, part), parts[role], max(r.stop for r in parts.values())
-        return self._name(role, part), None, 0
+        if (holder := self._holder(role)) is None:
+            return self._name(role, part), None, 0
+        parts = self._build.fused[holder]
+        return self._name(holder, part), parts[role], max(rows.stop for rows in parts.values())
 
     def _name(self, role: str, part: str) -> str:
         return f"{self._build.names.get(role, role)}.{part}".replace("{layer}", str(self._index))
 
-    def _answer(self, hook: str, width: int, **arguments: Any) -> Value:
+    def _answer(self, hook: str, **arguments: Any) -> Value:
         value: Value = self._build.call(hook, **arguments)
-        if value.width != width:
-            plugins = " or ".join(repr(p) for p in self._build.answers[hook] if p != "core")
-            raise PluginError(
-                f"plugin {plugins or 'core'}, hook {hook!r}: it returned a value "
-                f"{value.width} wide; expected {width}"
-            )
         self._build.stages[self._index, hook] = value
         return value
 
@@ -124,8 +128,8 @@ class Layer(Scope):
 
     def attention(self, x: Value) -> Value:
         self._build.stages[self.index, "attention_input"] = x
-        return self._answer("attention", self.config.hidden, x=x, layer=self)
+        return self._answer("attention", x=x, layer=self)
 
     def feed_forward(self, x: Value) -> Value:
         self._build.stages[self.index, "feed_forward_input"] = x
-        return self._answer("feed_forward", self.config.hidden, x=x, layer=self)
+        return self._answer("feed_forward", x=x, layer=self)

@@ -19,6 +19,14 @@ __all__ = [
     "Scope",
     "Tensor",
     "Value",
+    "get_include",
     "hookimpl",
     "ops",
 ]
+
+
+def get_include() -> str:
+    """The folder that holds nopal_op.h, to give to a C compiler with -I."""
+    from nopal.engine.native import FOLDER
+
+    return str(FOLDER)
