@@ -98,7 +98,8 @@ class Conformance:
             prompts, used = _prompts(network), network.used
             before = [interpret([network.logits], ids)[0] for ids in prompts]
         random = np.random.default_rng(0)
-        for name, rows in ((name, rows) for name in used for rows in used[name]):
+        parts = [(name, rows) for name in used for rows in used[name]]
+        for name, rows in parts:
             changed, tensor = copy.copy(original), original.tensors[name].copy()
             part = tensor[rows.start : rows.stop]
             part += (np.abs(part) + 0.1) * random.uniform(0.2, 1, part.shape)
