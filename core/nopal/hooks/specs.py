@@ -3,7 +3,7 @@
 For one model the precedence is: the extensions that the user named, last first; the chosen
 architecture; the ones that it extends; the core's plain decoder. The first to return something
 other than None answers, except where a hook says that the answers are merged. With
-`@hookimpl(wrapper=True)`, `result = yield` gives the answer from below, to change and return.
+`@hookimpl(wrapper=True)`, `result = yield` gives the winning answer, to change and return.
 """
 
 from __future__ import annotations
