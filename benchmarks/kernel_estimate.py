@@ -57,7 +57,7 @@ def multiply_adds(lines: list[str]) -> int:
 
 
 def tile_trace(text: str, function: str, rows_times_tokens: int) -> list[str]:
-    """The instructions of 256 columns: the loop over groups, unrolled, inside the loop around it."""
+    """The instructions of 256 columns: the loop over groups, unrolled, inside its outer loop."""
     body = re.search(rf"^{function}[\w.]*:.*?\.cfi_endproc", text, re.S | re.M)
     assert body, f"{function} is not in the assembly"
     lines = [line.strip() for line in body[0].splitlines() if line.strip()]

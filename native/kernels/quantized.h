@@ -4,17 +4,15 @@
  * once, into the first cache, and run a register tile of TILE_TOKENS x TILE_VECTORS over it, bound by
  * integer multiplies. Both are `multiply_tile`, so both give the same bits.
  *
- * A step multiplies a vector of weights (lanes are rows) by one 32-bit word of a token's
+ * A step multiplies a vector of weights (lanes are rows) by a word of four of a token's int8
  * activations. An instruction set supplies:
  *
- *   steps_per_quad(f)          1 if a word is four int8; 2 if it is two int16
- *   levels(f)                  the largest quantized activation
  *   run_length(f)              columns that it can sum before the sum must be widened
- *   operand(f, codes, part)    weights ready for a step
- *   store_words(f, to, q)      LANES activations, as words
+ *   operand(f, codes)          weights ready for a step
+ *   store_words(to, q)         LANES activations, as words
  *   seed(f, lane_sums)         where a run's sum starts, if the set leaves f.offset in its operands
  *   dot_start, dot_step        a dot_sum over a run; load_words fetches four words for the steps
- *   dot_total, dot_add_scaled  the sum as int32; total + sum * dot_scale(scale)
+ *   dot_total, dot_add_scaled  the sum as int32; total + that * dot_scale(scale)
  */
 #ifndef NP_QUANTIZED_H
 #define NP_QUANTIZED_H
@@ -37,35 +35,42 @@
 /* A token's activations for one chunk. An input is [chunk][token], so a tile reads one stream. */
 typedef struct {
     int32_t seeds[16]; /* by run */
-    float sums[16];    /* by group: the sum of the dequantized activations */
-    float deltas[8];   /* by block */
-    int32_t words[];
+    union {
+        float sums[16];        /* by group, if it has a minimum: the sum of the dequantized activations */
+        int32_t multiples[16]; /* by run: see x86/whole_bytes.h */
+    };
+    float deltas[8]; /* by block */
+    int32_t words[CHUNK / 4];
 } record;
 
 typedef struct {
     vi scales[16][PANEL_VECTORS][SCALE_FORMS];
     vf counts[16][PANEL_VECTORS];
     vf deltas[8][PANEL_VECTORS], minimums[8][PANEL_VECTORS];
-    vi operands[PANEL_VECTORS / TILE_VECTORS][2 * CHUNK / 4][TILE_VECTORS];
+    vi operands[PANEL_VECTORS / TILE_VECTORS][CHUNK / 4][TILE_VECTORS];
 } unpacked;
 
 _Static_assert(sizeof(unpacked) <= NP_MULTIPLY_SCRATCH, "the scratch must hold a chunk");
 _Static_assert(TILE_TOKENS <= NP_TILE_TOKENS, "a tile may not overrun the padding");
 
-INLINE size_t record_bytes(format f) { return sizeof(record) + (size_t)(CHUNK * steps_per_quad(f)); }
-
-INLINE record *record_at(format f, const np_input *input, int chunk, int token) {
-    size_t index = (size_t)chunk * (size_t)input->tokens + (size_t)token;
-    return (record *)(input->data + index * record_bytes(f));
+INLINE record *record_at(const np_input *input, int chunk, int token) {
+    return (record *)input->data + (size_t)chunk * (size_t)input->tokens + (size_t)token;
 }
 
 INLINE void quantize_block(format f, const float *x, record *to, int column) {
+#ifdef NP_WHOLE_BYTES_H
+    if (is_wide(f)) {
+        to->deltas[column / f.block] =
+            quantize_by_sets(f, x, to->words + column / 4, to->seeds + column / 16, to->multiples + column / 16);
+        return;
+    }
+#endif
     /* Compared as integers, a NaN is the largest, so it reaches the delta and then the logits. */
     vi largest = {0};
     for (int i = 0; i < f.block; i += LANES) largest = max_i(largest, (vi)abs_f(load(x + i)));
-    float peak = ((vf)splat_i(max_lanes_i(largest)))[0], step = peak * (1.0f / (float)levels(f));
+    float peak = ((vf)splat_i(max_lanes_i(largest)))[0], step = peak * (1.0f / 127);
     bool usable = peak > 1e-30f && peak < INFINITY;
-    vf inverse = splat(usable ? (float)levels(f) / peak : 0);
+    vf inverse = splat(usable ? 127 / peak : 0);
     to->deltas[column / f.block] = step;
     for (int at = 0; at < f.block; at += f.group) {
         vi group_sums = {0};
@@ -74,7 +79,7 @@ INLINE void quantize_block(format f, const float *x, record *to, int column) {
             vi run_sums = {0};
             EACH(i, run_length(f) / LANES) {
                 vi q = usable ? round_i(load(x + start + i * LANES) * inverse) : (vi){0};
-                store_words(f, to->words + (column + start + i * LANES) / 4 * steps_per_quad(f), q);
+                store_words(to->words + (column + start + i * LANES) / 4, q);
                 run_sums += q;
             }
             if (is_seeded(f)) to->seeds[(column + start) / run_length(f)] = seed(f, run_sums);
@@ -86,10 +91,9 @@ INLINE void quantize_block(format f, const float *x, record *to, int column) {
 
 INLINE void prepare_quantized(format f, const np_input *input, int token, const float *x) {
     for (int column = 0; column < input->columns; column += f.block)
-        quantize_block(f, x + column, record_at(f, input, column / CHUNK, token), column % CHUNK);
+        quantize_block(f, x + column, record_at(input, column / CHUNK, token), column % CHUNK);
     if (token == input->tokens - 1 && token > 0) /* the last tile reads past the last token */
-        memset(record_at(f, input, np_ceil_div(input->columns, CHUNK), 0), 0,
-               NP_TILE_TOKENS * record_bytes(f));
+        memset(record_at(input, np_ceil_div(input->columns, CHUNK), 0), 0, NP_TILE_TOKENS * sizeof(record));
 }
 
 INLINE void prefetch_group(format f, const uint8_t *chunk, size_t g) {
@@ -110,10 +114,8 @@ INLINE void unpack(format f, const uint8_t *chunk, int columns, unpacked *to) {
     for (size_t g = 0; g < (size_t)columns / 32; g++) {
         prefetch_group(f, chunk, g);
         _Pragma("GCC unroll 2") for (int v = 0; v < PANEL_VECTORS; v++) {
-            vi(*steps)[TILE_VECTORS] = to->operands[v / TILE_VECTORS] + g * 8 * (size_t)steps_per_quad(f);
-            EACH(quad, 8) EACH(part, steps_per_quad(f))
-                steps[quad * steps_per_quad(f) + part][v % TILE_VECTORS] =
-                    operand(f, codes(f, chunk, g, 4u * (size_t)quad, v), part);
+            vi(*steps)[TILE_VECTORS] = to->operands[v / TILE_VECTORS] + g * 8;
+            EACH(quad, 8) steps[quad][v % TILE_VECTORS] = operand(f, codes(f, chunk, g, 4u * (size_t)quad, v));
 #ifdef PAIRED_TOKENS
             EACH(i, 4) pair_operands(&steps[2 * i][v % TILE_VECTORS], &steps[2 * i + 1][v % TILE_VECTORS]);
 #endif
@@ -138,29 +140,27 @@ typedef struct {
     const uint8_t *chunk;
     const unpacked *ready;
     int first;           /* its first vector of rows */
-    const uint8_t *records;
+    const record *records;
 } tile;
 
 /* Accumulators are [token * vectors + vector]. */
 #define TILE_SIZE (TILE_TOKENS * TILE_VECTORS > PANEL_VECTORS ? TILE_TOKENS * TILE_VECTORS : PANEL_VECTORS)
 
-INLINE const record *token_of(tile k, int t) {
-    return (const record *)(k.records + (size_t)t * record_bytes(k.f));
+INLINE size_t run_at(format f, size_t g, int start) {
+    return g * (size_t)(32 / run_length(f)) + (size_t)(start / run_length(f));
 }
 
 /* Add to the sums the run of columns that starts at 32 * g + start. */
 INLINE void sum_run(tile k, size_t g, int start, bool restart, dot_sum *sums) {
     format f = k.f;
-    int per_quad = steps_per_quad(f);
     /* A word that two runs share is read again, rather than held and spilled. */
     if (k.packed) __asm__ volatile("" : "+r"(k.chunk));
-    size_t run = g * (size_t)(32 / run_length(f)) + (size_t)(start / run_length(f));
-    size_t first_step = (g * 8 + (size_t)start / 4) * (size_t)per_quad;
+    size_t run = run_at(f, g, start), first_step = g * 8 + (size_t)start / 4;
     EACH(t, restart ? k.tokens : 0) EACH(v, k.vectors)
-        sums[t * k.vectors + v] = dot_start(f, is_seeded(f) ? token_of(k, t)->seeds[run] : 0);
-    EACH(four, run_length(f) / 16 * per_quad) {
+        sums[t * k.vectors + v] = dot_start(f, is_seeded(f) ? k.records[t].seeds[run] : 0);
+    EACH(four, run_length(f) / 16) {
         dot_words a[TILE_TOKENS];
-        EACH(t, k.tokens) a[t] = load_words(token_of(k, t)->words + first_step + 4 * four);
+        EACH(t, k.tokens) a[t] = load_words(k.records[t].words + first_step + 4 * four);
         const vi(*ready)[TILE_VECTORS] =
             k.packed ? NULL : k.ready->operands[k.first / TILE_VECTORS] + first_step + 4 * four;
 #ifdef PAIRED_TOKENS
@@ -172,9 +172,9 @@ INLINE void sum_run(tile k, size_t g, int start, bool restart, dot_sum *sums) {
         EACH(j, 4) {
             bool first = restart && four + j == 0;
             if (k.packed) {
-                size_t i = (size_t)(start + (4 * four + j) / per_quad * 4);
+                size_t i = (size_t)(start + (4 * four + j) * 4);
                 EACH(v, k.vectors) {
-                    vi w = operand(f, codes(f, k.chunk, g, i, k.first + v), j % per_quad);
+                    vi w = operand(f, codes(f, k.chunk, g, i, k.first + v));
                     sums[v] = dot_step(f, sums[v], w, a[0], j, first);
                 }
             } else {
@@ -198,7 +198,8 @@ INLINE void add_scaled_group(tile k, size_t g, dot_sum *sums, vi *totals) {
             vi by = k.packed ? dot_scale(f, scale(f, k.chunk, s, k.first + v))
                              : k.ready->scales[s][k.first + v][t % SCALE_FORMS];
             int i = t * k.vectors + v;
-            totals[i] = dot_add_scaled(f, totals[i], sums[i], by);
+            const int32_t *multiples = k.records[t].multiples + run_at(f, g, run * run_length(f));
+            totals[i] = dot_add_scaled(f, totals[i], sums[i], multiples, by);
         }
     }
 }
@@ -213,7 +214,7 @@ INLINE void finish_block(tile k, size_t g, vi *totals, vf *results) {
         vf d = k.packed ? delta(f, k.chunk, 32 * g, k.first + v) : k.ready->deltas[g][k.first + v];
         EACH(t, k.tokens) {
             int i = t * k.vectors + v;
-            results[i] = madd(to_float(totals[i]), d * token_of(k, t)->deltas[g], results[i]);
+            results[i] = madd(to_float(totals[i]), d * k.records[t].deltas[g], results[i]);
         }
     }
     if (!f.has_minimum) return;
@@ -224,7 +225,7 @@ INLINE void finish_block(tile k, size_t g, vi *totals, vf *results) {
                                     : k.ready->counts[s][k.first + v];
         EACH(t, k.tokens) {
             int i = t * k.vectors + v;
-            vf sum = splat(token_of(k, t)->sums[g + (size_t)s]);
+            vf sum = splat(k.records[t].sums[g + (size_t)s]);
             counted[i] = s ? madd(count, sum, counted[i]) : count * sum;
         }
     }
@@ -270,8 +271,15 @@ INLINE void multiply_small_blocks(tile k, int columns, float *out) {
         dot_sum sums[TILE_SIZE];
         vi totals[TILE_SIZE];
         if (k.packed && k.first == 0) prefetch_group(k.f, k.chunk, g);
-        sum_run(k, g, 0, true, sums);
-        EACH(i, k.tokens * k.vectors) totals[i] = dot_total(k.f, sums[i]);
+        EACH(run, 32 / run_length(k.f)) {
+            int start = run * run_length(k.f);
+            sum_run(k, g, start, true, sums);
+            EACH(t, k.tokens) EACH(v, k.vectors) {
+                int i = t * k.vectors + v;
+                vi total = dot_total(k.f, sums[i], k.records[t].multiples + run_at(k.f, g, start));
+                totals[i] = run ? totals[i] + total : total;
+            }
+        }
         if (!is_roomy(k)) load_results(k, out, results);
         finish_block(k, g, totals, results);
         if (!is_roomy(k)) store_results(k, results, out);
@@ -290,7 +298,7 @@ INLINE void multiply_one(format f, const uint8_t *panel, const np_input *input, 
                          float *restrict out) {
     EACH(v, PANEL_VECTORS) store(out + v * LANES, (vf){0});
     for (int c = 0; c * CHUNK < input->columns; c++, panel += chunk_bytes(f)) {
-        const uint8_t *records = (const uint8_t *)record_at(f, input, c, token);
+        const record *records = record_at(input, c, token);
         _Pragma("GCC unroll 1") for (int v = 0; v < PANEL_VECTORS; v += DECODE_VECTORS)
             multiply_tile((tile){f, true, 1, DECODE_VECTORS, panel, NULL, v, records},
                           np_min(CHUNK, input->columns - c * CHUNK), out + v * LANES);
@@ -304,7 +312,7 @@ INLINE void multiply_many(format f, const uint8_t *panel, const np_input *input,
         int columns = np_min(CHUNK, input->columns - c * CHUNK);
         unpack(f, panel, columns, ready);
         for (int t = 0; t < count; t += TILE_TOKENS) {
-            const uint8_t *records = (const uint8_t *)record_at(f, input, c, first + t);
+            const record *records = record_at(input, c, first + t);
             _Pragma("GCC unroll 1") for (int v = 0; v < PANEL_VECTORS; v += TILE_VECTORS)
                 multiply_tile((tile){f, false, TILE_TOKENS, TILE_VECTORS, NULL, ready, v, records},
                               columns, out + t * NP_PANEL + v * LANES);

@@ -22,7 +22,7 @@ static size_t input_bytes(int type, int columns, int tokens) {
     format f = format_of(type);
     if (f.block == 1)
         return (size_t)np_ceil_div(columns, FLOAT_CHUNK) * (size_t)tokens * FLOAT_CHUNK * sizeof(float);
-    return ((size_t)np_ceil_div(columns, CHUNK) * (size_t)tokens + NP_TILE_TOKENS) * record_bytes(f);
+    return ((size_t)np_ceil_div(columns, CHUNK) * (size_t)tokens + NP_TILE_TOKENS) * sizeof(record);
 }
 
 static void prepare(const np_input *input, int token, const float *x) {

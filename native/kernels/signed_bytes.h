@@ -1,16 +1,13 @@
 /* The part of quantized.h's interface for sets that multiply signed bytes by signed bytes. */
-INLINE int steps_per_quad(format f) { return (void)f, 1; }
-INLINE int levels(format f) { return (void)f, 127; }
 INLINE int run_length(format f) { return f.group; }
 INLINE bool is_seeded(format f) { return (void)f, false; }
 INLINE int32_t seed(format f, vi sums) { return (void)f, (void)sums, 0; }
 INLINE vi dot_scale(format f, vi scale) { return (void)f, scale; }
 
-INLINE vi operand(format f, vu codes, int part) {
-    (void)part;
+INLINE vi operand(format f, vu codes) {
     return is_wide(f) ? (vi)(codes ^ 0x80808080) : (vi)((vb)codes - (uint8_t)f.offset);
 }
 
-INLINE vi dot_add_scaled(format f, vi total, dot_sum sum, vi scale) {
-    return total + dot_total(f, sum) * scale;
+INLINE vi dot_add_scaled(format f, vi total, dot_sum sum, const int32_t *multiples, vi scale) {
+    return total + dot_total(f, sum, multiples) * scale;
 }

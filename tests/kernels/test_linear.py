@@ -21,9 +21,9 @@ def shapes(kind):
 
 
 def exact_inputs(rng, tokens, columns):
-    """Rows that quantize without loss: each stretch of 256 holds only -s, 0 and s."""
+    """Rows that quantize without loss: each stretch of 256 holds only -s and s."""
     sizes = rng.uniform(0.1, 10, (tokens, -(-columns // 256))).repeat(256, axis=1)
-    return np.float32(rng.integers(-1, 2, (tokens, columns)) * sizes[:, :columns])
+    return np.float32(rng.choice([-1, 1], (tokens, columns)) * sizes[:, :columns])
 
 
 def product(folder, x, matrix):
@@ -51,6 +51,17 @@ def test_the_largest_codes_and_activations_do_not_overflow(isa, kind, tmp_path):
     rows = [random_matrix(rng, kind, 1, 256, fill)[0] for fill in (0x00, 0x7F, 0x80, 0xFF)]
     got, w = product(tmp_path, x, (np.concatenate(rows), kind))
     assert_exact(got, x, w)
+
+
+@pytest.mark.parametrize("kind", [T.Q8_0, T.IQ4_NL, T.IQ4_XS], ids=lambda kind: kind.name)
+def test_whole_byte_weights_overflow_on_no_pattern_of_large_activations(isa, kind, tmp_path):
+    rng = np.random.default_rng(8)
+    patterns = np.unpackbits(np.arange(1, 256, dtype=np.uint8)[:, None], axis=1).reshape(-1, 4, 2)
+    x = np.tile(np.tile(patterns, 2).reshape(-1, 16), 16) * rng.choice([-1, 1], (255, 1))
+    rows = [random_matrix(rng, kind, 1, 256, fill)[0] for fill in (0x00, 0x7F, 0x80, 0xFF)]
+    got, w = product(tmp_path, np.float32(x), (np.concatenate(rows), kind))
+    half_a_step = 0.5 / 31  # the coarsest: eight equal activations that share 248 levels
+    assert (np.abs(got - x @ w.T) <= half_a_step * (np.abs(x) @ np.abs(w).T)).all()
 
 
 @each_quantized_type

@@ -24,7 +24,8 @@ INLINE dot_sum dot_step(format f, dot_sum sum, vi weights, dot_words words, int 
     return (dot_sum){vpadalq_s16(sum.low, low), vpadalq_s16(sum.high, high)};
 }
 
-INLINE vi dot_total(format f, dot_sum sum) {
+INLINE vi dot_total(format f, dot_sum sum, const int32_t *multiples) {
+    (void)multiples;
     if (is_wide(f)) return vpaddq_s32(sum.low, sum.high);
     return vpaddq_s32(vpaddlq_s16((int16x8_t)sum.low), vpaddlq_s16((int16x8_t)sum.high));
 }

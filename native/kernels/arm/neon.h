@@ -23,7 +23,7 @@ INLINE vi load_i8(const void *from) {
     return vmovl_s16(vget_low_s16(vmovl_s8(vreinterpret_s8_s32(vld1_dup_s32(from)))));
 }
 
-INLINE void store_words(format f, int32_t *to, vi q) {
+INLINE void store_words(int32_t *to, vi q) {
     int16x4_t shorts = vmovn_s32(q);
-    (void)f, vst1_lane_s32(to, vreinterpret_s32_s8(vmovn_s16(vcombine_s16(shorts, shorts))), 0);
+    vst1_lane_s32(to, vreinterpret_s32_s8(vmovn_s16(vcombine_s16(shorts, shorts))), 0);
 }

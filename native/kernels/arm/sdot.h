@@ -7,7 +7,7 @@ typedef int8x16_t dot_words;
 
 INLINE dot_words load_words(const int32_t *from) { return (int8x16_t)vld1q_s32(from); }
 INLINE dot_sum dot_start(format f, int32_t start) { return (void)f, (void)start, (vi){0}; }
-INLINE vi dot_total(format f, dot_sum sum) { return (void)f, sum; }
+INLINE vi dot_total(format f, dot_sum sum, const int32_t *multiples) { return (void)f, (void)multiples, sum; }
 
 INLINE dot_sum dot_step(format f, dot_sum sum, vi w, dot_words words, int index, bool first) {
     (void)f, (void)first;

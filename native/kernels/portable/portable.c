@@ -57,14 +57,13 @@ static __attribute__((noinline)) vb look_up(const uint8_t *table, vb indices) {
 typedef vi dot_sum;
 typedef const int32_t *dot_words;
 
-INLINE void store_words(format f, void *to, vi q) {
-    (void)f;
+INLINE void store_words(void *to, vi q) {
     EACH(i, LANES) ((int8_t *)to)[i] = (int8_t)q[i];
 }
 
 INLINE dot_words load_words(const int32_t *from) { return from; }
 INLINE dot_sum dot_start(format f, int32_t start) { return (void)f, (void)start, (vi){0}; }
-INLINE vi dot_total(format f, dot_sum sum) { return (void)f, sum; }
+INLINE vi dot_total(format f, dot_sum sum, const int32_t *multiples) { return (void)f, (void)multiples, sum; }
 
 /* Two products of bytes fit in 16 bits, since no activation is -128. */
 INLINE dot_sum dot_step(format f, dot_sum sum, vi w, dot_words words, int index, bool first) {

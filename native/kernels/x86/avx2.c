@@ -1,8 +1,8 @@
 /* AVX2, with FMA and F16C.
  *
- * Weights of up to 6 bits use vpmaddubsw, summing in 16 bits over a whole run. Those sums may wrap:
- * the run starts from minus what the codes' offset adds, and its true total fits. Whole-byte weights
- * would saturate, so they use vpmaddwd on 16-bit activations, which gain four bits for free.
+ * Steps are vpmaddubsw, summed in 16 bits over a whole run. Those sums may wrap: the run starts from
+ * minus what the codes' offset adds, and its true total fits. For weights of up to 6 bits it always
+ * does. For whole bytes, whole_bytes.h makes activations for which it does.
  */
 #include <immintrin.h>
 
@@ -46,28 +46,13 @@ INLINE vb look_up(const void *table, vb indices) {
 typedef vi dot_sum;
 typedef const int32_t *dot_words;
 
-INLINE int steps_per_quad(format f) { return is_wide(f) ? 2 : 1; }
-INLINE int levels(format f) { return is_wide(f) ? 2047 : 127; }
-INLINE bool is_seeded(format f) { return !is_wide(f) && f.offset; }
+INLINE bool is_seeded(format f) { return f.offset; }
+INLINE int run_length(format f) { return f.reach * 127 * (f.group / 2) <= INT16_MAX ? f.group : 16; }
+INLINE vi operand(format f, vu codes) { return (void)f, (vi)codes; }
 
-INLINE int run_length(format f) {
-    return is_wide(f) || f.reach * 127 * (f.group / 2) <= INT16_MAX ? f.group : f.group / 2;
-}
-
-/* A wide quad's steps are its bytes 0 and 2, then 1 and 3. */
-INLINE vi operand(format f, vu codes, int part) {
-    if (!is_wide(f)) return (vi)codes;
-    __m256i bytes = I(codes ^ 0x80808080);
-    return (vi)_mm256_srai_epi16(part ? bytes : _mm256_slli_epi16(bytes, 8), 8);
-}
-
-INLINE void store_words(format f, void *to, vi q) {
-    __m256i x = is_wide(f) ? _mm256_shuffle_epi32(I(q), 0xD8) : I(q);
-    __m128i shorts = _mm_packs_epi32(_mm256_castsi256_si128(x), _mm256_extracti128_si256(x, 1));
-    if (is_wide(f))
-        _mm_storeu_si128(to, shorts);
-    else
-        _mm_storel_epi64(to, _mm_packs_epi16(shorts, shorts));
+INLINE void store_words(void *to, vi q) {
+    __m128i shorts = _mm_packs_epi32(_mm256_castsi256_si128(I(q)), _mm256_extracti128_si256(I(q), 1));
+    _mm_storel_epi64(to, _mm_packs_epi16(shorts, shorts));
 }
 
 /* Two 16-bit seeds: for bytes 0 and 1 of each quad, and for bytes 2 and 3. */
@@ -81,28 +66,26 @@ INLINE dot_words load_words(const int32_t *from) { return from; }
 INLINE dot_sum dot_start(format f, int32_t start) { return (void)f, splat_i(start); }
 
 INLINE dot_sum dot_step(format f, dot_sum sum, vi w, dot_words words, int index, bool first) {
-    __m256i a = _mm256_set1_epi32(words[index]);
-    __m256i products = is_wide(f) ? _mm256_madd_epi16(I(w), a) : _mm256_maddubs_epi16(I(w), a);
+    __m256i products = _mm256_maddubs_epi16(I(w), _mm256_set1_epi32(words[index]));
     if (first && !is_seeded(f)) return (vi)products;
     /* Given an intrinsic, compilers regroup these sums into a tree, which spills. */
-    if (is_wide(f))
-        __asm__("vpaddd %2, %1, %0" : "=x"(sum) : "x"(sum), "x"(products));
-    else
-        __asm__("vpaddw %2, %1, %0" : "=x"(sum) : "x"(sum), "x"(products));
+    __asm__("vpaddw %2, %1, %0" : "=x"(sum) : "x"(sum), "x"(products));
     return sum;
 }
 
-INLINE vi dot_total(format f, dot_sum sum) {
-    return is_wide(f) ? sum : (vi)_mm256_madd_epi16(I(sum), _mm256_set1_epi16(1));
+INLINE vi dot_total(format f, dot_sum sum, const int32_t *multiples) {
+    return (vi)_mm256_madd_epi16(I(sum), is_wide(f) ? _mm256_set1_epi32(*multiples) : _mm256_set1_epi16(1));
 }
 
 INLINE vi dot_scale(format f, vi scale) {
     return is_wide(f) ? scale : (vi)_mm256_blend_epi16(I(scale), I((vu)scale << 16), 0xAA);
 }
 
-INLINE vi dot_add_scaled(format f, vi total, dot_sum sum, vi scale) {
-    return total + (is_wide(f) ? sum * scale : (vi)_mm256_madd_epi16(I(sum), I(scale)));
+INLINE vi dot_add_scaled(format f, vi total, dot_sum sum, const int32_t *multiples, vi scale) {
+    return total + (is_wide(f) ? dot_total(f, sum, multiples) * scale : (vi)_mm256_madd_epi16(I(sum), I(scale)));
 }
+
+#include "kernels/x86/whole_bytes.h"
 
 #include "kernels/set.h"
 KERNEL_SET(avx2)

@@ -36,12 +36,10 @@ INLINE vb look_up(const void *table, vb indices) {
 typedef vi dot_sum;
 typedef const int32_t *dot_words;
 
-INLINE int steps_per_quad(format f) { return (void)f, 1; }
-INLINE int levels(format f) { return (void)f, 127; }
 INLINE int run_length(format f) { return f.group; }
 INLINE bool is_seeded(format f) { return f.offset; }
-INLINE vi operand(format f, vu codes, int part) { return (void)f, (void)part, (vi)codes; }
-INLINE void store_words(format f, void *to, vi q) { (void)f, _mm_storeu_si128(to, _mm512_cvtepi32_epi8(I(q))); }
+INLINE vi operand(format f, vu codes) { return (void)f, (vi)codes; }
+INLINE void store_words(void *to, vi q) { _mm_storeu_si128(to, _mm512_cvtepi32_epi8(I(q))); }
 INLINE int32_t seed(format f, vi sums) { return -f.offset * _mm512_reduce_add_epi32(I(sums)); }
 INLINE dot_words load_words(const int32_t *from) { return from; }
 INLINE dot_sum dot_start(format f, int32_t start) { return (void)f, splat_i(start); }
@@ -51,9 +49,12 @@ INLINE dot_sum dot_step(format f, dot_sum sum, vi w, dot_words words, int index,
     return (vi)_mm512_dpbusd_epi32(I(sum), I(w), I(splat_i(words[index])));
 }
 
-INLINE vi dot_total(format f, dot_sum sum) { return (void)f, sum; }
+INLINE vi dot_total(format f, dot_sum sum, const int32_t *multiples) { return (void)f, (void)multiples, sum; }
 INLINE vi dot_scale(format f, vi scale) { return (void)f, scale; }
-INLINE vi dot_add_scaled(format f, vi total, dot_sum sum, vi scale) { return (void)f, total + sum * scale; }
+
+INLINE vi dot_add_scaled(format f, vi total, dot_sum sum, const int32_t *multiples, vi scale) {
+    return total + dot_total(f, sum, multiples) * scale;
+}
 
 #include "kernels/set.h"
 KERNEL_SET(avx512)
