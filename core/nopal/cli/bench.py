@@ -1,7 +1,7 @@
 """`nopal bench`: speed and memory at a few lengths of context."""
 
 import random
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from statistics import median
 from time import perf_counter
 from typing import Any
@@ -91,16 +91,19 @@ def bench(
 def _measure(
     engine: Engine, prompt: list[int], rest: list[int], rounds: int, profile: bool
 ) -> dict[str, Any]:
+    def stages() -> AbstractContextManager[dict[str, float]]:
+        return engine.profile() if profile else nullcontext({})
+
     prefills, firsts, decodes = [], [], []
     for _ in range(rounds):
         sequence = engine.sequence()
-        with engine.profile() if profile else nullcontext({}) as prefill_stages:
+        with stages() as prefill_stages:
             start = perf_counter()
             logits = sequence.eval(prompt)
             prefills.append(perf_counter() - start)
             top_k(logits, 1)
             firsts.append(perf_counter() - start)
-        with engine.profile() if profile else nullcontext({}) as decode_stages:
+        with stages() as decode_stages:
             start = perf_counter()
             for token in rest:
                 sequence.eval([token])
