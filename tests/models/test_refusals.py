@@ -57,6 +57,17 @@ def test_an_unknown_rope_scaling_is_named(tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("metadata", "cause"),
+    [
+        ({"{arch}.rope.dimension_count": 32}, "rope.dimension_count"),
+        ({"{arch}.rope.scaling.type": "yarn", "{arch}.rope.scaling.factor": 1e-30}, "RoPE factor"),
+    ],
+)
+def test_impossible_rope_metadata_is_blamed_on_the_file(metadata, cause, tmp_path):
+    assert cause in refusal(tiny_model("llama", metadata=metadata), tmp_path)
+
+
+@pytest.mark.parametrize(
     ("architecture", "name"), [("llama", "rope_freqs.weight"), ("phi3", "rope_factors_long.weight")]
 )
 def test_rope_factors_of_the_wrong_length_are_named(architecture, name, tmp_path):

@@ -61,6 +61,7 @@ class Rope:
         """What the standard GGUF keys describe: a base, a width, and linear or YaRN scaling."""
         base = file.get("{arch}.rope.freq_base", float, 10000.0)
         width = file.get("{arch}.rope.dimension_count", int, head_size)
+        whole("rope.dimension_count", width, 2, head_size)
         magnitude = file.get("{arch}.rope.scaling.attn_factor", float, 1.0)
         rope = replace(cls.from_base(base, width, pairing), magnitude=magnitude)
         kind = file.get("{arch}.rope.scaling.type", str, "linear")
@@ -75,6 +76,7 @@ class Rope:
             )
         if kind == "none" or factor in (0, 1):
             return rope
+        real("the RoPE factor", factor, 1e-6)
         if kind == "linear":
             return rope.slowed(factor)
         divisors, gain = _yarn(file, base, width, factor)
