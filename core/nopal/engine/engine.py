@@ -90,7 +90,7 @@ class Engine:
             totals[stage.describe()] += end - start
 
     def decode_bytes(self, position: int) -> int:
-        """What one token at this position must read: each matrix, and the keys and values it sees."""
+        """What one token at this position reads: each matrix, and the keys and values it sees."""
         total = 0
         for stage in self._logits.stages:
             total += sum(packed_bytes(matrix.weight) for matrix in stage.matrices)

@@ -6,12 +6,12 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
-from gguf import GGMLQuantizationType
 
 from nopal.engine.memory import allocate, size_text
 from nopal.engine.native import ffi, floats, lib
 from nopal.errors import NopalError, NopalWarning, OutOfMemoryError
 from nopal.files import Tensor
+from nopal.files.types import F16
 from nopal.graph import values
 from nopal.graph.values import Value
 
@@ -23,7 +23,7 @@ _MOST_READERS = 8
 def kernel_type(tensor: Tensor) -> int:
     """The type that a matrix is held in: its own, or F16 if that has no kernel."""
     has_kernel = lib.np_panel_bytes(tensor.type, tensor.shape[1])
-    return int(tensor.type if has_kernel else GGMLQuantizationType.F16)
+    return int(tensor.type if has_kernel else F16)
 
 
 def packed_bytes(tensor: Tensor) -> int:

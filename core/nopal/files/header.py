@@ -7,10 +7,10 @@ from itertools import pairwise
 from typing import Any
 
 import numpy as np
-from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, GGUFValueType
 
 from nopal.errors import ModelError
 from nopal.files.tensor import Shard, Tensor
+from nopal.files.types import ARRAY, SCALARS, STRING, TensorType, tensor_type
 
 MAX_HEADER_BYTES = 48 << 20
 MAX_KEYS = 16_384
@@ -26,19 +26,6 @@ MAX_ALIGNMENT = 1 << 20
 
 _WINDOW = 256 << 10  # bytes read at a time
 _STRING_OVERHEAD = 24  # its place in a list and then a tuple, and the allocator's rounding
-_SCALARS: dict[int, str] = {
-    GGUFValueType.UINT8: "<B",
-    GGUFValueType.INT8: "<b",
-    GGUFValueType.UINT16: "<H",
-    GGUFValueType.INT16: "<h",
-    GGUFValueType.UINT32: "<I",
-    GGUFValueType.INT32: "<i",
-    GGUFValueType.UINT64: "<Q",
-    GGUFValueType.INT64: "<q",
-    GGUFValueType.FLOAT32: "<f",
-    GGUFValueType.FLOAT64: "<d",
-    GGUFValueType.BOOL: "<?",
-}
 
 
 @dataclass
@@ -147,27 +134,27 @@ class _Parser:
         return text
 
     def value(self, kind: int, depth: int) -> Any:
-        if kind in _SCALARS:
-            return self.scalar(_SCALARS[kind])
-        if kind == GGUFValueType.STRING:
+        if kind in SCALARS:
+            return self.scalar(SCALARS[kind])
+        if kind == STRING:
             return self.text(self.scalar("<Q"))
-        if kind == GGUFValueType.ARRAY:
+        if kind == ARRAY:
             return self.array(self.bounded(depth + 1, MAX_NESTING, "levels of nested arrays"))
         raise self.error(f"has a metadata value of unknown type {kind}")
 
     def array(self, depth: int) -> Any:
         kind, count, totals = self.scalar("<I"), self.scalar("<Q"), self.totals
-        if kind in _SCALARS:
-            data = self.take(count * struct.calcsize(_SCALARS[kind]), growth=2)
+        if kind in SCALARS:
+            data = self.take(count * struct.calcsize(SCALARS[kind]), growth=2)
             totals.memory += len(data)
-            return np.frombuffer(data, _SCALARS[kind])
-        if kind == GGUFValueType.STRING:
+            return np.frombuffer(data, SCALARS[kind])
+        if kind == STRING:
             totals.strings = self.bounded(totals.strings + count, MAX_STRINGS, "strings")
             found: list[str] = []
             while len(found) < count:
                 found += self.texts_in_window(count - len(found)) or [self.text(self.scalar("<Q"))]
             return tuple(found)
-        if kind != GGUFValueType.ARRAY:
+        if kind != ARRAY:
             raise self.error(f"has a metadata array of unknown type {kind}")
         totals.arrays = self.bounded(totals.arrays + count, MAX_NESTED_ARRAYS, "nested arrays")
         return tuple(self.value(kind, depth) for _ in range(count))
@@ -187,22 +174,24 @@ class _Parser:
         self.totals.memory = self.afford(memory)
         return found
 
-    def tensor_entry(self) -> tuple[str, tuple[int, ...], GGMLQuantizationType, int]:
+    def tensor_entry(self) -> tuple[str, tuple[int, ...], TensorType, int]:
         name = self.name()
         rank = self.bounded(self.scalar("<I"), MAX_DIMENSIONS, f"dimensions for {name!r}")
         shape = tuple(self.scalar("<Q") for _ in range(rank))[::-1] or (1,)
         if not all(0 < extent <= MAX_EXTENT for extent in shape):
             raise self.error(f"gives {name!r} the shape {shape}; an extent is 1 to {MAX_EXTENT}")
         code = self.scalar("<I")
-        if code not in GGML_QUANT_SIZES:
-            raise self.error(f"gives {name!r} the unknown or withdrawn tensor type {code}")
-        kind = GGMLQuantizationType(code)
-        if shape[-1] % GGML_QUANT_SIZES[kind][0]:
+        try:
+            kind = tensor_type(code)
+        except ValueError:
+            problem = f"gives {name!r} the unknown or withdrawn tensor type {code}"
+            raise self.error(problem) from None
+        if shape[-1] % kind.block_values:
             raise self.error(f"gives {name!r} rows of {shape[-1]}: not whole {kind.name} blocks")
         return name, shape, kind, self.scalar("<Q")
 
     def place(
-        self, entries: list[tuple[str, tuple[int, ...], GGMLQuantizationType, int]], alignment: Any
+        self, entries: list[tuple[str, tuple[int, ...], TensorType, int]], alignment: Any
     ) -> dict[str, Tensor]:
         """Check that each tensor has its own aligned bytes inside the file."""
         if type(alignment) is not int or alignment not in range(1, MAX_ALIGNMENT + 1):

@@ -7,10 +7,10 @@ from math import prod
 from pathlib import Path
 
 import numpy as np
-from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, quants
 from numpy.typing import NDArray
 
 from nopal.errors import ModelError
+from nopal.files.types import F32, TensorType
 
 
 class Shard:
@@ -47,18 +47,17 @@ class Tensor:
 
     name: str
     shape: tuple[int, ...]
-    type: GGMLQuantizationType
+    type: TensorType
     _shard: Shard = field(repr=False)
     _offset: int = field(repr=False)
 
     @property
     def nbytes(self) -> int:
-        values, size = GGML_QUANT_SIZES[self.type]
-        return prod(self.shape) // values * size
+        return prod(self.shape) // self.type.block_values * self.type.block_bytes
 
     def rows(self, start: int, stop: int) -> "Tensor":
         """A view of rows start to stop, or of those values of a vector. Nothing is read."""
-        values = GGML_QUANT_SIZES[self.type][0]
+        values = self.type.block_values
         row = prod(self.shape[1:])
         if not 0 <= start < stop <= self.shape[0] or start * row % values or stop * row % values:
             raise ModelError(f"{self.name} has shape {self.shape}, so no rows {start} to {stop}")
@@ -71,9 +70,14 @@ class Tensor:
 
     def array(self) -> NDArray[np.float32]:
         """The values, dequantized."""
+        if self.type == F32:
+            return self.raw().view(np.float32).reshape(self.shape)
+        from gguf import GGMLQuantizationType, quants
+
+        kind = GGMLQuantizationType(self.type)
         try:
             with np.errstate(all="ignore"):
-                values = quants.dequantize(self.raw().reshape(*self.shape[:-1], -1), self.type)
+                values = quants.dequantize(self.raw().reshape(*self.shape[:-1], -1), kind)
         except NotImplementedError:
             raise ModelError(
                 f"{self.name} has type {self.type.name}, which cannot be dequantized; "

@@ -9,9 +9,10 @@ import tokenizers
 from tokenizers import models, pre_tokenizers
 
 from nopal.errors import InputError, PluginError
+from nopal.files.types import BYTE, NORMAL, USER_DEFINED
 from nopal.text.pre_tokenizers import PreTokenizer
 from nopal.text.spellings import Spellings
-from nopal.text.vocabulary import BYTE, NORMAL, SPACE, USER_DEFINED, Vocabulary
+from nopal.text.vocabulary import SPACE, Vocabulary
 
 _CHUNK = 1 << 14
 _WORD_START = re.compile(rf"(?<=[A-Za-z])[ {SPACE}](?=[A-Za-z])")

@@ -12,9 +12,10 @@ from typing import TYPE_CHECKING, Any
 from nopal import checks
 from nopal.errors import InputError, ModelError
 from nopal.files import ModelFile
+from nopal.files.types import CONTROL, UNKNOWN
 from nopal.text.pre_tokenizers import PreTokenizer, named_by
 from nopal.text.spellings import Spellings
-from nopal.text.vocabulary import CONTROL, UNKNOWN, Vocabulary
+from nopal.text.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
     from nopal.text.bpe import Encoder

@@ -5,19 +5,16 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-from gguf import TokenType
 from numpy.typing import NDArray
 
 from nopal.errors import ModelError
 from nopal.files import ModelFile
+from nopal.files.types import BYTE, CONTROL, NORMAL, USER_DEFINED
 
 MAX_TOKEN_CHARS = 1024
 MAX_VOCABULARY_CHARS = 8 << 20
 MAX_MERGES = 1_000_000
 SPACE = "▁"
-
-NORMAL, USER_DEFINED, BYTE = map(int, (TokenType.NORMAL, TokenType.USER_DEFINED, TokenType.BYTE))
-CONTROL, UNKNOWN = int(TokenType.CONTROL), int(TokenType.UNKNOWN)
 
 _BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
 # Converters have often given these the type of ordinary added words, which any text can spell.
@@ -157,7 +154,7 @@ class Vocabulary:
         given = self._numbers(file, "token_type")
         if given is None:
             types = np.array([self._guess_type(id) for id in range(len(self.tokens))], np.uint8)
-        elif given.dtype.kind in "iu" and given.min() >= 0 and given.max() <= max(TokenType):
+        elif given.dtype.kind in "iu" and given.min() >= 0 and given.max() <= BYTE:
             types = given.astype(np.uint8)
         else:
             raise self._error("token_type", "has a value that is not a token type")
