@@ -24,7 +24,7 @@ endif()
 include_directories(.)
 
 # Only the kernel sets get instruction-set flags, so the rest runs on any CPU of the family.
-add_library(nopal SHARED attention.c dispatch.c executor.c linear.c pack.c pool.c system.c top_k.c)
+add_library(nopal SHARED attention.c bandwidth.c dispatch.c executor.c linear.c pack.c pool.c system.c top_k.c)
 target_link_libraries(nopal PRIVATE Threads::Threads m)
 
 function(add_kernels name source)

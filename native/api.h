@@ -143,8 +143,10 @@ void np_top_k(const np_kernels *kernels, const float *values, int count, int k, 
 
 /* ---- Measurement ---- */
 
-/* Read the memory once on all threads, as decoding reads weights. Returns seconds. */
-double np_time_read(const np_kernels *kernels, np_pool *pool, const uint8_t *memory, size_t bytes);
+/* Bytes a second, in one pass over some megabytes. Each thread reads `streams` places in turn, and
+ * prefetches `look_ahead` bytes ahead in each unless that is 0. */
+double np_read_rate(const np_kernels *kernels, np_pool *pool, const uint8_t *memory, size_t bytes,
+                    int streams, size_t look_ahead);
 
 #pragma GCC visibility pop
 

@@ -134,21 +134,3 @@ int np_run(const np_program *program, const np_step *step, np_pool *pool, int fi
     }
     return index;
 }
-
-enum { READ_JOB = 1 << 16 };
-
-typedef struct {
-    const np_kernels *kernels;
-    const uint8_t *memory;
-} reading;
-
-static void read_job(const void *context, int index, int thread) {
-    const reading *r = context;
-    (void)thread, r->kernels->read(r->memory + (size_t)index * READ_JOB, READ_JOB);
-}
-
-double np_time_read(const np_kernels *kernels, np_pool *pool, const uint8_t *memory, size_t bytes) {
-    double start = np_seconds();
-    np_parallel(pool, (int)(bytes / READ_JOB), read_job, &(reading){kernels, memory});
-    return np_seconds() - start;
-}

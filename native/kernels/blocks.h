@@ -1,9 +1,11 @@
 /* Decode the fields of a packed chunk: up to 256 columns of a panel. `v` picks LANES of its rows.
  *
- * The byte offsets are those of the GGUF blocks. Each lane does what scalar code would do for a row.
+ * The byte offsets are those of the GGUF blocks, but see folded.h. Each lane does what scalar code would do for a row.
  */
 #ifndef NP_BLOCKS_H
 #define NP_BLOCKS_H
+
+#include "kernels/folded.h"
 
 #define CHUNK 256
 
@@ -41,6 +43,14 @@ INLINE vu non_linear(vu indices) { /* IQ4's sixteen levels, plus 128 */
     return (vu)look_up(levels, (vb)indices);
 }
 
+/* A quad of the codes that folded.h stores in the words from byte `at`. */
+INLINE vu unfolded(int bits, const uint8_t *block, size_t at, size_t quad, int v) {
+    const uint8_t *words = opaque(block + at * NP_PANEL);
+#define WORD(n) word_at(words, 4 * (n), v)
+    return bits == 6 ? UNFOLD_SIX(WORD, quad) : UNFOLD_FIVE(WORD, quad);
+#undef WORD
+}
+
 /* The codes of four neighbouring columns, a byte each: 32 * g + i onward, where i < 32. */
 INLINE vu codes(format f, const uint8_t *chunk, size_t g, size_t i, int v) {
     const uint8_t *b = opaque(block_at(f, chunk, 32 * g));
@@ -50,19 +60,15 @@ INLINE vu codes(format f, const uint8_t *chunk, size_t g, size_t i, int v) {
     case NP_Q4_0:
     case NP_Q4_1: return quad_bits(AT(0, words + i % 16), nibble, 4, 0);
     case NP_Q5_0:
-    case NP_Q5_1:
-        return quad_bits(AT(0, words + 4 + i % 16), nibble, 4, 0) | quad_bits(AT(0, words), i / 4, 1, 4);
+    case NP_Q5_1: return unfolded(5, b, words, i / 4, v);
     case NP_Q8_0: return AT(0, 2 + i) ^ 0x80808080;
     case NP_IQ4_NL: return non_linear(quad_bits(AT(0, 2 + i % 16), nibble, 4, 0));
     case NP_IQ4_XS: return non_linear(quad_bits(AT(16 * g, 8 + i % 16), nibble, 4, 0));
     case NP_Q2_K: return quad_bits(AT(g / 4 * 32, 16 + i), g % 4 * 2, 2, 0);
     case NP_Q3_K: return quad_bits(AT(g / 4 * 32, 32 + i), g % 4 * 2, 2, 0) | quad_bits(AT(0, i), g, 1, 2);
     case NP_Q4_K: return quad_bits(AT(g / 2 * 32, 16 + i), g % 2 * 4, 4, 0);
-    case NP_Q5_K:
-        return quad_bits(AT(g / 2 * 32, 48 + i), g % 2 * 4, 4, 0) | quad_bits(AT(0, 16 + i), g, 1, 4);
-    default: /* Q6_K */
-        return quad_bits(AT(g / 4 * 64 + g % 2 * 32, i), g / 2 % 2 * 4, 4, 0) |
-               quad_bits(AT(g / 4 * 32 + 128, i), g % 4 * 2, 2, 4);
+    case NP_Q5_K: return unfolded(5, b, 16 + 20 * g, i / 4, v);
+    default: return unfolded(6, b, 24 * g + i / 16 * 12, i / 4 % 4, v); /* Q6_K */
     }
 #undef AT
 }

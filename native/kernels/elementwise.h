@@ -112,12 +112,14 @@ static int find_above(const float *values, int count, float floor) {
 }
 
 /* The least that a kernel could do with a multiple of 256 bytes. */
-static uint32_t read_memory(const uint8_t *memory, size_t bytes) {
+static uint32_t read_memory(const uint8_t *memory, size_t bytes, int streams, size_t apart, size_t look_ahead) {
     vi seen = {0};
-    for (size_t at = 0; at < bytes; at += 256) {
-        EACH(line, 4) prefetch((uintptr_t)memory + at + LOOK_AHEAD + 64u * (unsigned)line);
-        EACH(i, 64 / LANES) seen |= (vi)load(memory + at + i * LANES * 4);
-    }
+    for (size_t at = 0; at < bytes; at += 256)
+        for (size_t stream = 0; stream < (size_t)streams; stream++) {
+            const uint8_t *from = memory + stream * apart + at;
+            if (look_ahead) EACH(line, 4) prefetch((uintptr_t)from + look_ahead + 64u * (unsigned)line);
+            EACH(i, 64 / LANES) seen |= (vi)load(from + i * LANES * 4);
+        }
     return (uint32_t)max_lanes_i(seen);
 }
 

@@ -110,6 +110,19 @@ INLINE void multiply_floats(int type, const uint8_t *panel, const np_input *inpu
     }
 }
 
+/* One token times two panels, a few columns of each in turn. */
+INLINE void multiply_float_pair(int type, const uint8_t *const panels[2], const np_input *input,
+                                int token, float *out) {
+    memset(out, 0, sizeof(float) * 2 * NP_PANEL);
+    for (int column = 0; column < input->columns; column += 8)
+        EACH(i, 2) {
+            const uint8_t *b = panels[i] + (size_t)column * NP_PANEL * (size_t)format_of(type).bytes;
+            product p = {floats_at(input, column, token) + column % FLOAT_CHUNK, b, out + i * NP_PANEL,
+                         FLOAT_CHUNK, NP_PANEL, NP_PANEL, np_min(8, input->columns - column), NP_PANEL, 0};
+            float_tile(type, 1, PANEL_VECTORS, false, p, 0);
+        }
+}
+
 INLINE void read_float_row(int type, const uint8_t *panel, int row, int columns, float *out) {
     size_t size = (size_t)format_of(type).bytes;
     for (size_t i = 0; i < (size_t)columns; i++)

@@ -55,6 +55,10 @@ struct np_kernels {
     /* out[token - first][NP_PANEL] = the panel's rows times each token's activations. */
     void (*multiply)(const uint8_t *panel, const np_input *input, int first, int count, float *out,
                      uint8_t *scratch);
+    /* Whether one token is quicker through `multiply_pair`, which gives out[2][NP_PANEL]. Its panels
+     * should each go on from where the last call's ended, as two long streams. */
+    bool (*prefers_pairs)(int type);
+    void (*multiply_pair)(const uint8_t *const panels[2], const np_input *input, int token, float *out);
     void (*read_row)(int type, const uint8_t *panel, int row, int columns, float *out);
 
     void (*store)(np_head head, int token, const float *key, const float *value);
@@ -73,7 +77,8 @@ struct np_kernels {
     bool (*copy_finite)(const float *from, float *to, size_t count);
     /* The index of the first value above the floor, or `count`. */
     int (*find_above)(const float *values, int count, float floor);
-    uint32_t (*read)(const uint8_t *memory, size_t bytes);
+    /* Read `bytes` at each of `streams` places, `apart` bytes apart, and do nothing with them. */
+    uint32_t (*read)(const uint8_t *memory, size_t bytes, int streams, size_t apart, size_t look_ahead);
 };
 
 #endif

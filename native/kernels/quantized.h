@@ -97,7 +97,9 @@ INLINE void prepare_quantized(format f, const np_input *input, int token, const 
 }
 
 INLINE void prefetch_group(format f, const uint8_t *chunk, size_t g) {
-    uintptr_t ahead = (uintptr_t)opaque(chunk + g * (size_t)(chunk_bytes(f) / 8)) + LOOK_AHEAD;
+    /* A large block is not read in order, so all of it must be on its way before it is started. */
+    size_t distance = (size_t)np_max(LOOK_AHEAD, f.block == CHUNK ? chunk_bytes(f) + 1024 : 0);
+    uintptr_t ahead = (uintptr_t)opaque(chunk + g * (size_t)(chunk_bytes(f) / 8)) + distance;
     EACH(line, np_ceil_div(chunk_bytes(f) / 8, 64)) prefetch(ahead + 64u * (size_t)line);
 }
 
@@ -141,6 +143,7 @@ typedef struct {
     const unpacked *ready;
     int first;           /* its first vector of rows */
     const record *records;
+    bool prefetching;
 } tile;
 
 /* Accumulators are [token * vectors + vector]. */
@@ -190,7 +193,7 @@ INLINE void sum_run(tile k, size_t g, int start, bool restart, dot_sum *sums) {
 /* Add 32 columns, each run times its integer scale, to a 256-value block's totals. */
 INLINE void add_scaled_group(tile k, size_t g, dot_sum *sums, vi *totals) {
     format f = k.f;
-    if (k.packed && k.first == 0) prefetch_group(f, k.chunk, g);
+    if (k.prefetching && k.first == 0) prefetch_group(f, k.chunk, g);
     EACH(run, 32 / run_length(f)) {
         sum_run(k, g, run * run_length(f), k.packed || !RUNNING_SUMS, sums);
         size_t s = g * (size_t)(32 / f.group) + (size_t)(run * run_length(f) / f.group);
@@ -264,13 +267,13 @@ INLINE void multiply_large_block(tile k, float *out) {
     store_results(k, results, out);
 }
 
-INLINE void multiply_small_blocks(tile k, int columns, float *out) {
+INLINE void multiply_small_blocks(tile k, size_t first, size_t end, float *out) {
     vf results[TILE_SIZE];
     if (is_roomy(k)) load_results(k, out, results);
-    _Pragma("GCC unroll 1") for (size_t g = 0; g < (size_t)columns / 32; g++) {
+    _Pragma("GCC unroll 1") for (size_t g = first; g < end; g++) {
         dot_sum sums[TILE_SIZE];
         vi totals[TILE_SIZE];
-        if (k.packed && k.first == 0) prefetch_group(k.f, k.chunk, g);
+        if (k.prefetching && k.first == 0) prefetch_group(k.f, k.chunk, g);
         EACH(run, 32 / run_length(k.f)) {
             int start = run * run_length(k.f);
             sum_run(k, g, start, true, sums);
@@ -291,7 +294,7 @@ INLINE void multiply_tile(tile k, int columns, float *out) {
     if (k.f.block == CHUNK)
         multiply_large_block(k, out);
     else
-        multiply_small_blocks(k, columns, out);
+        multiply_small_blocks(k, 0, (size_t)columns / 32, out);
 }
 
 INLINE void multiply_one(format f, const uint8_t *panel, const np_input *input, int token,
@@ -300,8 +303,23 @@ INLINE void multiply_one(format f, const uint8_t *panel, const np_input *input, 
     for (int c = 0; c * CHUNK < input->columns; c++, panel += chunk_bytes(f)) {
         const record *records = record_at(input, c, token);
         _Pragma("GCC unroll 1") for (int v = 0; v < PANEL_VECTORS; v += DECODE_VECTORS)
-            multiply_tile((tile){f, true, 1, DECODE_VECTORS, panel, NULL, v, records},
+            multiply_tile((tile){f, true, 1, DECODE_VECTORS, panel, NULL, v, records, true},
                           np_min(CHUNK, input->columns - c * CHUNK), out + v * LANES);
+    }
+}
+
+/* As `multiply_one`, for two panels of small blocks, a block of each in turn. */
+INLINE void multiply_pair(format f, const uint8_t *const panels[2], const np_input *input, int token,
+                          float *restrict out) {
+    EACH(v, 2 * PANEL_VECTORS) store(out + v * LANES, (vf){0});
+    for (int c = 0; c * CHUNK < input->columns; c++) {
+        const record *records = record_at(input, c, token);
+        size_t blocks = (size_t)np_min(CHUNK, input->columns - c * CHUNK) / 32;
+        _Pragma("GCC unroll 1") for (size_t i = 0; i < 2 * blocks; i++) {
+            const uint8_t *chunk = panels[i % 2] + (size_t)c * (size_t)chunk_bytes(f);
+            multiply_small_blocks((tile){f, true, 1, PANEL_VECTORS, chunk, NULL, 0, records, false}, i / 2,
+                                  i / 2 + 1, out + i % 2 * NP_PANEL);
+        }
     }
 }
 
@@ -314,7 +332,7 @@ INLINE void multiply_many(format f, const uint8_t *panel, const np_input *input,
         for (int t = 0; t < count; t += TILE_TOKENS) {
             const record *records = record_at(input, c, first + t);
             _Pragma("GCC unroll 1") for (int v = 0; v < PANEL_VECTORS; v += TILE_VECTORS)
-                multiply_tile((tile){f, false, TILE_TOKENS, TILE_VECTORS, NULL, ready, v, records},
+                multiply_tile((tile){f, false, TILE_TOKENS, TILE_VECTORS, NULL, ready, v, records, false},
                               columns, out + t * NP_PANEL + v * LANES);
         }
     }

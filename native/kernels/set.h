@@ -53,6 +53,22 @@ static void multiply(const uint8_t *panel, const np_input *input, int first, int
     }
 }
 
+#ifndef READS_PAIRS
+#define READS_PAIRS false
+#endif
+
+static bool prefers_pairs(int type) { return READS_PAIRS && (type == NP_Q8_0 || format_of(type).block == 1); }
+
+static void pair(const uint8_t *const panels[2], const np_input *input, int token, float *out) {
+    if (!READS_PAIRS) return;
+    switch (input->type) {
+    case NP_Q8_0: multiply_pair(format_of(NP_Q8_0), panels, input, token, out); break;
+#define CASE(T) case NP_##T: multiply_float_pair(NP_##T, panels, input, token, out); break;
+        CASE(F32) CASE(F16) CASE(BF16)
+#undef CASE
+    }
+}
+
 static void read_row(int type, const uint8_t *panel, int row, int columns, float *out) {
     switch (type) {
 #define CASE(T) case NP_##T: read_quantized_row(format_of(NP_##T), panel, row, columns, out); break;
@@ -63,6 +79,6 @@ static void read_row(int type, const uint8_t *panel, int row, int columns, float
 }
 
 #define KERNEL_SET(set)                                                                       \
-    const np_kernels np_##set = {#set,     input_bytes, prepare,     multiply,   read_row,    \
-                                 store_token, attend,   rms_norm,    rotate,     activate,    \
-                                 combine,  copy_finite, find_above,  read_memory};
+    const np_kernels np_##set = {#set, input_bytes, prepare, multiply, prefers_pairs, pair,   \
+                                 read_row, store_token, attend, rms_norm, rotate, activate,   \
+                                 combine, copy_finite, find_above, read_memory};

@@ -105,6 +105,15 @@ def test_fused_stages_equal_the_interpreter(isa, threads, tmp_path):
     np.testing.assert_allclose(run(out, 70, threads=threads), want, atol=2e-6 * np.abs(want).max())
 
 
+@pytest.mark.parametrize("kind", [*FLOATS, T.Q8_0], ids=lambda kind: kind.name)
+def test_a_token_reads_many_panels_in_pairs(isa, kind, tmp_path):
+    rng = np.random.default_rng(9)
+    columns = 288 if kind == T.Q8_0 else 141
+    x = exact_inputs(rng, 4, columns)
+    got, w = product(tmp_path, x, random_matrix(rng, kind, 17 * 32 - 5, columns))
+    assert_exact(got, x, w)
+
+
 def test_one_stage_multiplies_matrices_of_different_types(isa, tmp_path):
     rng = np.random.default_rng(5)
     kinds = {"a": T.Q4_K, "b": T.Q6_K, "c": T.Q4_K, "d": T.F16}

@@ -12,6 +12,9 @@
 #define TILE_VECTORS 2
 #define DECODE_VECTORS 4
 #define FLOAT_VECTORS 2
+/* A Zen 3 core's own prefetcher reads two streams a fifth faster than prefetch instructions read one.
+ * It keeps up only where there is little to compute: with Q8_0 and floats. */
+#define READS_PAIRS true
 #define VECTOR_REGISTER "+x"
 #include "kernels/vectors.h"
 
