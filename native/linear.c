@@ -82,9 +82,7 @@ static void write_out(const np_stage *stage, part done, int first, int count) {
     int row = done.panel * NP_PANEL, rows = np_min(NP_PANEL, slot->width - row);
     float *out = np_at(stage, slot, stage->first + first) + row;
     const float *residual = op->in[1].width ? np_at(stage, &op->in[1], stage->first + first) + row : NULL;
-    for (size_t t = 0, stride = (size_t)slot->width; t < (size_t)count; t++)
-        stage->kernels->combine(1, done.tile + t * NP_PANEL, 1, residual ? residual + t * stride : NULL,
-                                out + t * stride, rows);
+    stage->kernels->place(done.tile, count, rows, residual, out, (size_t)slot->width);
 }
 
 /* Job n takes panel n and, if there is one, panel n + jobs. With a function, those are the gate's and

@@ -61,7 +61,7 @@ INLINE void fold_five(const words *q, words *w) {
 }
 
 /* Lay a transposed block's codes out again, as folded.h has them. */
-INLINE void fold(format f, uint8_t *block) {
+INLINE void fold_codes(format f, uint8_t *block) {
     int bits = f.type == NP_Q6_K ? 6 : 5, start = f.type == NP_Q5_K ? 16 : f.words;
     for (uint8_t *rows = block; rows < block + 4 * NP_PANEL; rows += sizeof(words)) {
         words folded[8 * 6];
@@ -76,6 +76,20 @@ INLINE void fold(format f, uint8_t *block) {
             }
         }
         for (int n = 0; n < f.block / 32 * bits; n++) put(rows, start + 4 * n, folded[n]);
+    }
+}
+
+/* GGUF keeps the top bits of the last four scales, and minimums, above the first four. */
+INLINE void fold_scales(uint8_t *block) {
+    for (uint8_t *rows = block; rows < block + 4 * NP_PANEL; rows += sizeof(words)) {
+        words q[4], w[3];
+        for (int which = 0; which < 2; which++) {
+            words first = get(rows, 4 + 4 * which);
+            q[2 * which] = first & 0x3F3F3F3F;
+            q[2 * which + 1] = (get(rows, 12) >> 4 * which & 0x0F0F0F0F) | (first >> 2 & 0x30303030);
+        }
+        fold_six(q, w);
+        for (int n = 0; n < 3; n++) put(rows, 4 + 4 * n, w[n]);
     }
 }
 
@@ -94,8 +108,11 @@ INLINE void pack_panel(format f, const uint8_t *from, int rows, size_t row_bytes
         for (int row = 0; row < rows; row++)
             for (size_t at = start; at < end; at += bytes)
                 pack_block(f, from + (size_t)row * row_bytes + at, to + at * NP_PANEL, row);
-        if (f.type == NP_Q5_0 || f.type == NP_Q5_1 || f.type == NP_Q5_K || f.type == NP_Q6_K)
-            for (size_t at = start; at < end; at += bytes) fold(f, to + at * NP_PANEL);
+        for (size_t at = start; at < end; at += bytes) {
+            if (f.type == NP_Q5_0 || f.type == NP_Q5_1 || f.type == NP_Q5_K || f.type == NP_Q6_K)
+                fold_codes(f, to + at * NP_PANEL);
+            if (f.type == NP_Q4_K || f.type == NP_Q5_K) fold_scales(to + at * NP_PANEL);
+        }
     }
 }
 

@@ -46,6 +46,8 @@ INLINE vu non_linear(vu indices) { /* IQ4's sixteen levels, plus 128 */
 /* A quad of the codes that folded.h stores in the words from byte `at`. */
 INLINE vu unfolded(int bits, const uint8_t *block, size_t at, size_t quad, int v) {
     const uint8_t *words = opaque(block + at * NP_PANEL);
+    /* With few registers, reading a word again is cheaper than holding it. */
+    if (REGISTERS < 32 && quad >= (bits == 6 ? 3u : 5u)) __asm__ volatile("" : "+r"(words));
 #define WORD(n) word_at(words, 4 * (n), v)
     return bits == 6 ? UNFOLD_SIX(WORD, quad) : UNFOLD_FIVE(WORD, quad);
 #undef WORD
@@ -73,10 +75,12 @@ INLINE vu codes(format f, const uint8_t *chunk, size_t g, size_t i, int v) {
 #undef AT
 }
 
-/* Q4_K and Q5_K hold eight 6-bit scales (which = 0) and eight minimums (1) in three words. */
+/* Q4_K and Q5_K hold eight 6-bit scales (which = 0) and then eight minimums (1), folded like codes. */
 INLINE vi six_bits(const uint8_t *b, size_t s, size_t which, int v) {
-    vu four = word_at(b, 4 + 4 * which, v);
-    if (s >= 4) four = quad_bits(word_at(b, 12, v), 4 * which, 4, 0) | quad_bits(four, 6, 2, 4);
+    size_t quad = 2 * which + s / 4;
+#define WORD(n) word_at(b, 4 + 4 * (n), v)
+    vu four = quad < 3 ? WORD(quad) : UNFOLD_SIX(WORD, 3);
+#undef WORD
     return (vi)(four >> s % 4 * 8 & 63);
 }
 
@@ -99,16 +103,13 @@ INLINE vf delta(format f, const uint8_t *chunk, size_t column, int v) {
     return half_at(block_at(f, chunk, column), f.delta_at, v);
 }
 
-/* A block's minimum. In a block of 256, each group's is this times its `minimum_count`. */
-INLINE vf minimum(format f, const uint8_t *chunk, size_t column, int v) {
-    const uint8_t *b = block_at(f, chunk, column);
-    vf stored = half_at(b, f.delta_at + 2, v);
-    if (f.block == CHUNK) return -stored;
-    return madd(half_at(b, 0, v), splat((float)f.offset), stored); /* undoes our offset in Q5_1 */
-}
-
-INLINE vf minimum_count(format f, const uint8_t *b, size_t s, int v) {
-    return to_float(f.type == NP_Q2_K ? (vi)byte_bits(b, s, 4, 4, v) : six_bits(b, s, 1, v));
+/* The minimum of the chunk's group s. It makes up for an offset that GGUF does not have. */
+INLINE vf minimum(format f, const uint8_t *chunk, size_t s, int v) {
+    size_t column = s * (size_t)f.group;
+    vf stored = half_at(block_at(f, chunk, column), f.delta_at + 2, v), unit = delta(f, chunk, column, v);
+    if (f.block != CHUNK) return f.offset ? madd(unit, splat((float)f.offset), stored) : stored;
+    vf low = -stored * to_float(f.type == NP_Q2_K ? (vi)byte_bits(chunk, s, 4, 4, v) : six_bits(chunk, s, 1, v));
+    return f.offset ? madd(unit * (float)f.offset, to_float(scale(f, chunk, s, v)), low) : low;
 }
 
 INLINE void read_quantized_row(format f, const uint8_t *panel, int row, int columns, float *out) {
@@ -117,9 +118,8 @@ INLINE void read_quantized_row(format f, const uint8_t *panel, int row, int colu
         const uint8_t *chunk = panel + (size_t)(column / CHUNK) * (size_t)chunk_bytes(f);
         size_t at = column % CHUNK, s = at / (size_t)f.group;
         float step = delta(f, chunk, at, v)[lane];
-        float floor = f.has_minimum ? minimum(f, chunk, at, v)[lane] : 0;
+        float floor = f.has_minimum ? minimum(f, chunk, s, v)[lane] : 0;
         if (f.block == CHUNK) step *= (float)scale(f, chunk, s, v)[lane];
-        if (f.block == CHUNK && f.has_minimum) floor *= minimum_count(f, chunk, s, v)[lane];
         for (size_t i = 0; i < (size_t)f.group; i += 4) {
             uint32_t four = codes(f, chunk, at / 32, at % 32 + i, v)[lane];
             EACH(j, 4) *out++ = step * (float)((int)(four >> 8 * j & 255) - f.offset) + floor;

@@ -59,6 +59,24 @@ static void combine(float a, const float *x, float b, const float *y, float *out
     }
 }
 
+/* Each token's part is a cache miss of its own, so they are fetched well ahead. */
+static void place(const float *products, int tokens, int rows, const float *residual, float *out, size_t stride) {
+    for (size_t t = 0; t < (size_t)tokens; t++, products += NP_PANEL) {
+        size_t at = t * stride;
+        EACH(line, 2) if (t + 8 < (size_t)tokens) {
+            __builtin_prefetch(out + at + 8 * stride + 16 * line * (rows > 16), 1);
+            if (residual) __builtin_prefetch(residual + at + 8 * stride + 16 * line * (rows > 16));
+        }
+        if (rows < NP_PANEL)
+            combine(1, products, 1, residual ? residual + at : NULL, out + at, rows);
+        else
+            EACH(v, PANEL_VECTORS) {
+                vf x = load(products + v * LANES);
+                store(out + at + v * LANES, residual ? x + load(residual + at + v * LANES) : x);
+            }
+    }
+}
+
 static void rms_norm(const float *x, const float *weight, float eps, float *out, int count) {
     vf squares[4] = {{0}};
     int i = 0;

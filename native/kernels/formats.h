@@ -1,7 +1,8 @@
 /* The weight types, as data.
  *
  * A quantized weight is  delta * scale * (code - offset) + minimum.  A block has one delta. Each of
- * its groups may have a minimum and, in the 256-value blocks, an integer scale.
+ * its groups may have a minimum and, in the 256-value blocks, an integer scale. Q5_1 and Q5_K get an
+ * offset from us, since centred codes can be summed in 16 bits for twice as long.
  *
  * A packed panel holds NP_PANEL rows. It is their GGUF blocks transposed: each 4-byte word of a
  * block, and each 2-byte field outside the words, stands beside the same one of the other rows.
@@ -47,7 +48,7 @@ INLINE format format_of(int type) {
     case NP_Q2_K:   return (format){type, 256,  84, 0,  80,  80, 16,   0,   3, true};
     case NP_Q3_K:   return (format){type, 256, 110, 0, 108, 108, 16,   4,   4, false};
     case NP_Q4_K:   return (format){type, 256, 144, 4, 144,   0, 32,   0,  15, true};
-    case NP_Q5_K:   return (format){type, 256, 176, 4, 176,   0, 32,   0,  31, true};
+    case NP_Q5_K:   return (format){type, 256, 176, 4, 176,   0, 32,  16,  16, true};
     case NP_Q6_K:   return (format){type, 256, 210, 0, 208, 208, 16,  32,  32, false};
     case NP_IQ4_XS: return (format){type, 256, 136, 4, 136,   0, 32, 128, 128, false};
     default:        return (format){type,   1,   0, 0,   0,   0,  0,   0,   0, false};

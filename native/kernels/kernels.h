@@ -59,6 +59,9 @@ struct np_kernels {
      * should each go on from where the last call's ended, as two long streams. */
     bool (*prefers_pairs)(int type);
     void (*multiply_pair)(const uint8_t *const panels[2], const np_input *input, int token, float *out);
+    /* Copy the first `rows` of each token's products to `out`, plus `residual` unless that is NULL. In
+     * both, tokens are `stride` floats apart. */
+    void (*place)(const float *products, int tokens, int rows, const float *residual, float *out, size_t stride);
     void (*read_row)(int type, const uint8_t *panel, int row, int columns, float *out);
 
     void (*store)(np_head head, int token, const float *key, const float *value);

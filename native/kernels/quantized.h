@@ -45,8 +45,7 @@ typedef struct {
 
 typedef struct {
     vi scales[16][PANEL_VECTORS][SCALE_FORMS];
-    vf counts[16][PANEL_VECTORS];
-    vf deltas[8][PANEL_VECTORS], minimums[8][PANEL_VECTORS];
+    vf deltas[8][PANEL_VECTORS], minimums[16][PANEL_VECTORS];
     vi operands[PANEL_VECTORS / TILE_VECTORS][CHUNK / 4][TILE_VECTORS];
 } unpacked;
 
@@ -96,11 +95,14 @@ INLINE void prepare_quantized(format f, const np_input *input, int token, const 
         memset(record_at(input, np_ceil_div(input->columns, CHUNK), 0), 0, NP_TILE_TOKENS * sizeof(record));
 }
 
-INLINE void prefetch_group(format f, const uint8_t *chunk, size_t g) {
-    /* A large block is not read in order, so all of it must be on its way before it is started. */
-    size_t distance = (size_t)np_max(LOOK_AHEAD, f.block == CHUNK ? chunk_bytes(f) + 1024 : 0);
-    uintptr_t ahead = (uintptr_t)opaque(chunk + g * (size_t)(chunk_bytes(f) / 8)) + distance;
-    EACH(line, np_ceil_div(chunk_bytes(f) / 8, 64)) prefetch(ahead + 64u * (size_t)line);
+/* A large block is not read in order, so all of it must be on its way before it is started. */
+INLINE int look_ahead(format f) { return np_max(LOOK_AHEAD, f.block == CHUNK ? chunk_bytes(f) + 1024 : 0); }
+
+/* Prefetch one quad's share of a chunk. A whole group's in one burst would stall the core. */
+INLINE void prefetch_quad(format f, const uint8_t *chunk, size_t g, int quad, int distance) {
+    int lines = np_ceil_div(chunk_bytes(f) / 8, 64);
+    uintptr_t ahead = (uintptr_t)opaque(chunk + g * (size_t)(chunk_bytes(f) / 8)) + (size_t)distance;
+    EACH(line, lines) if (line * 8 / lines == quad) prefetch(ahead + 64u * (size_t)line);
 }
 
 INLINE void unpack_scale(format f, const uint8_t *chunk, size_t s, int v, vi *to) {
@@ -114,21 +116,18 @@ INLINE void unpack_scale(format f, const uint8_t *chunk, size_t s, int v, vi *to
 
 INLINE void unpack(format f, const uint8_t *chunk, int columns, unpacked *to) {
     for (size_t g = 0; g < (size_t)columns / 32; g++) {
-        prefetch_group(f, chunk, g);
+        EACH(quad, 8) prefetch_quad(f, chunk, g, quad, look_ahead(f));
         _Pragma("GCC unroll 2") for (int v = 0; v < PANEL_VECTORS; v++) {
             vi(*steps)[TILE_VECTORS] = to->operands[v / TILE_VECTORS] + g * 8;
             EACH(quad, 8) steps[quad][v % TILE_VECTORS] = operand(f, codes(f, chunk, g, 4u * (size_t)quad, v));
 #ifdef PAIRED_TOKENS
             EACH(i, 4) pair_operands(&steps[2 * i][v % TILE_VECTORS], &steps[2 * i + 1][v % TILE_VECTORS]);
 #endif
-            if (f.block != CHUNK || g == 0) {
-                to->deltas[g][v] = delta(f, chunk, 32 * g, v);
-                if (f.has_minimum) to->minimums[g][v] = minimum(f, chunk, 32 * g, v);
-            }
-            EACH(i, f.block == CHUNK ? 32 / f.group : 0) {
+            if (f.block != CHUNK || g == 0) to->deltas[g][v] = delta(f, chunk, 32 * g, v);
+            EACH(i, 32 / f.group) {
                 size_t s = g * (size_t)(32 / f.group) + (size_t)i;
-                unpack_scale(f, chunk, s, v, to->scales[s][v]);
-                if (f.has_minimum) to->counts[s][v] = minimum_count(f, chunk, s, v);
+                if (f.block == CHUNK) unpack_scale(f, chunk, s, v, to->scales[s][v]);
+                if (f.has_minimum) to->minimums[s][v] = minimum(f, chunk, s, v);
             }
         }
     }
@@ -143,7 +142,7 @@ typedef struct {
     const unpacked *ready;
     int first;           /* its first vector of rows */
     const record *records;
-    bool prefetching;
+    int look_ahead;      /* in bytes, if packed */
 } tile;
 
 /* Accumulators are [token * vectors + vector]. */
@@ -152,6 +151,9 @@ typedef struct {
 INLINE size_t run_at(format f, size_t g, int start) {
     return g * (size_t)(32 / run_length(f)) + (size_t)(start / run_length(f));
 }
+
+/* Where a second set of accumulators has no registers, a plain trip to memory beats spilling. */
+INLINE bool is_roomy(tile k) { return 2 * k.tokens * k.vectors + 4 <= REGISTERS; }
 
 /* Add to the sums the run of columns that starts at 32 * g + start. */
 INLINE void sum_run(tile k, size_t g, int start, bool restart, dot_sum *sums) {
@@ -176,6 +178,7 @@ INLINE void sum_run(tile k, size_t g, int start, bool restart, dot_sum *sums) {
             bool first = restart && four + j == 0;
             if (k.packed) {
                 size_t i = (size_t)(start + (4 * four + j) * 4);
+                if (k.vectors == PANEL_VECTORS || k.first == 0) prefetch_quad(f, k.chunk, g, (int)i / 4, k.look_ahead);
                 EACH(v, k.vectors) {
                     vi w = operand(f, codes(f, k.chunk, g, i, k.first + v));
                     sums[v] = dot_step(f, sums[v], w, a[0], j, first);
@@ -193,17 +196,21 @@ INLINE void sum_run(tile k, size_t g, int start, bool restart, dot_sum *sums) {
 /* Add 32 columns, each run times its integer scale, to a 256-value block's totals. */
 INLINE void add_scaled_group(tile k, size_t g, dot_sum *sums, vi *totals) {
     format f = k.f;
-    if (k.prefetching && k.first == 0) prefetch_group(f, k.chunk, g);
     EACH(run, 32 / run_length(f)) {
         sum_run(k, g, run * run_length(f), k.packed || !RUNNING_SUMS, sums);
         size_t s = g * (size_t)(32 / f.group) + (size_t)(run * run_length(f) / f.group);
-        EACH(v, k.vectors) EACH(t, k.tokens) {
-            vi by = k.packed ? dot_scale(f, scale(f, k.chunk, s, k.first + v))
-                             : k.ready->scales[s][k.first + v][t % SCALE_FORMS];
-            int i = t * k.vectors + v;
-            const int32_t *multiples = k.records[t].multiples + run_at(f, g, run * run_length(f));
-            totals[i] = dot_add_scaled(f, totals[i], sums[i], multiples, by);
+        EACH(v, k.vectors) {
+            vi by[SCALE_FORMS];
+            EACH(form, SCALE_FORMS)
+                by[form] = k.packed ? dot_scale(f, scale(f, k.chunk, s, k.first + v))
+                                    : k.ready->scales[s][k.first + v][form];
+            EACH(t, k.tokens) {
+                int i = t * k.vectors + v;
+                const int32_t *multiples = k.records[t].multiples + run_at(f, g, run * run_length(f));
+                totals[i] = dot_add_scaled(f, totals[i], sums[i], multiples, by[t % SCALE_FORMS]);
+            }
         }
+        if (!is_roomy(k)) __asm__ volatile("" ::: "memory");
     }
 }
 
@@ -220,21 +227,12 @@ INLINE void finish_block(tile k, size_t g, vi *totals, vf *results) {
             results[i] = madd(to_float(totals[i]), d * k.records[t].deltas[g], results[i]);
         }
     }
-    if (!f.has_minimum) return;
-    vf counted[TILE_SIZE];
-    EACH(s, f.block / f.group) EACH(v, k.vectors) {
-        vf count = f.block != CHUNK ? splat(1)
-                   : k.packed       ? minimum_count(f, k.chunk, (size_t)s, k.first + v)
-                                    : k.ready->counts[s][k.first + v];
-        EACH(t, k.tokens) {
-            int i = t * k.vectors + v;
-            vf sum = splat(k.records[t].sums[g + (size_t)s]);
-            counted[i] = s ? madd(count, sum, counted[i]) : count * sum;
+    EACH(i, f.has_minimum ? f.block / f.group : 0) {
+        size_t s = g + (size_t)i;
+        EACH(v, k.vectors) {
+            vf m = k.packed ? minimum(f, k.chunk, s, k.first + v) : k.ready->minimums[s][k.first + v];
+            EACH(t, k.tokens) results[t * k.vectors + v] = madd(m, splat(k.records[t].sums[s]), results[t * k.vectors + v]);
         }
-    }
-    EACH(v, k.vectors) {
-        vf m = k.packed ? minimum(f, k.chunk, 32 * g, k.first + v) : k.ready->minimums[g][k.first + v];
-        EACH(t, k.tokens) results[t * k.vectors + v] = madd(m, counted[t * k.vectors + v], results[t * k.vectors + v]);
     }
 }
 
@@ -245,9 +243,6 @@ INLINE void load_results(tile k, const float *out, vf *results) {
 INLINE void store_results(tile k, const vf *results, float *out) {
     EACH(t, k.tokens) EACH(v, k.vectors) store(out + t * NP_PANEL + v * LANES, results[t * k.vectors + v]);
 }
-
-/* Where a second set of accumulators has no registers, a plain trip to memory beats spilling. */
-INLINE bool is_roomy(tile k) { return 2 * k.tokens * k.vectors + 4 <= REGISTERS; }
 
 INLINE void multiply_large_block(tile k, float *out) {
     vi storage[TILE_SIZE], *totals = is_roomy(k) ? storage : opaque(storage);
@@ -261,6 +256,7 @@ INLINE void multiply_large_block(tile k, float *out) {
     } else {
         _Pragma("GCC unroll 1") for (size_t g = 0; g < 8; g++) add_scaled_group(k, g, sums, totals);
     }
+    if (k.packed) __asm__ volatile("" : "+r"(k.chunk)); /* nor are the scales held for the minimums */
     vf results[TILE_SIZE];
     load_results(k, out, results);
     finish_block(k, 0, totals, results);
@@ -273,7 +269,6 @@ INLINE void multiply_small_blocks(tile k, size_t first, size_t end, float *out) 
     _Pragma("GCC unroll 1") for (size_t g = first; g < end; g++) {
         dot_sum sums[TILE_SIZE];
         vi totals[TILE_SIZE];
-        if (k.prefetching && k.first == 0) prefetch_group(k.f, k.chunk, g);
         EACH(run, 32 / run_length(k.f)) {
             int start = run * run_length(k.f);
             sum_run(k, g, start, true, sums);
@@ -303,7 +298,7 @@ INLINE void multiply_one(format f, const uint8_t *panel, const np_input *input, 
     for (int c = 0; c * CHUNK < input->columns; c++, panel += chunk_bytes(f)) {
         const record *records = record_at(input, c, token);
         _Pragma("GCC unroll 1") for (int v = 0; v < PANEL_VECTORS; v += DECODE_VECTORS)
-            multiply_tile((tile){f, true, 1, DECODE_VECTORS, panel, NULL, v, records, true},
+            multiply_tile((tile){f, true, 1, DECODE_VECTORS, panel, NULL, v, records, look_ahead(f)},
                           np_min(CHUNK, input->columns - c * CHUNK), out + v * LANES);
     }
 }
@@ -317,7 +312,7 @@ INLINE void multiply_pair(format f, const uint8_t *const panels[2], const np_inp
         size_t blocks = (size_t)np_min(CHUNK, input->columns - c * CHUNK) / 32;
         _Pragma("GCC unroll 1") for (size_t i = 0; i < 2 * blocks; i++) {
             const uint8_t *chunk = panels[i % 2] + (size_t)c * (size_t)chunk_bytes(f);
-            multiply_small_blocks((tile){f, true, 1, PANEL_VECTORS, chunk, NULL, 0, records, false}, i / 2,
+            multiply_small_blocks((tile){f, true, 1, PANEL_VECTORS, chunk, NULL, 0, records, 1024}, i / 2,
                                   i / 2 + 1, out + i % 2 * NP_PANEL);
         }
     }
@@ -332,7 +327,7 @@ INLINE void multiply_many(format f, const uint8_t *panel, const np_input *input,
         for (int t = 0; t < count; t += TILE_TOKENS) {
             const record *records = record_at(input, c, first + t);
             _Pragma("GCC unroll 1") for (int v = 0; v < PANEL_VECTORS; v += TILE_VECTORS)
-                multiply_tile((tile){f, false, TILE_TOKENS, TILE_VECTORS, NULL, ready, v, records, false},
+                multiply_tile((tile){f, false, TILE_TOKENS, TILE_VECTORS, NULL, ready, v, records, 0},
                               columns, out + t * NP_PANEL + v * LANES);
         }
     }

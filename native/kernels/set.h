@@ -80,5 +80,5 @@ static void read_row(int type, const uint8_t *panel, int row, int columns, float
 
 #define KERNEL_SET(set)                                                                       \
     const np_kernels np_##set = {#set, input_bytes, prepare, multiply, prefers_pairs, pair,   \
-                                 read_row, store_token, attend, rms_norm, rotate, activate,   \
-                                 combine, copy_finite, find_above, read_memory};
+                                 place, read_row, store_token, attend, rms_norm, rotate,      \
+                                 activate, combine, copy_finite, find_above, read_memory};

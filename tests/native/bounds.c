@@ -46,6 +46,7 @@ static void matrix(const np_kernels *k, int type, int rows, int columns, int tok
         int count = tokens - first;
         k->multiply(panel, &input, first, count, floats((count + NP_TILE_TOKENS - 1) * NP_PANEL), scratch);
     }
+    k->place(floats(tokens * NP_PANEL), tokens, rows, floats(tokens * rows), floats(tokens * rows), (size_t)rows);
     if (k->prefers_pairs(type))
         k->multiply_pair((const uint8_t *[]){panel, panel}, &input, tokens - 1, floats(2 * NP_PANEL));
     release_all();

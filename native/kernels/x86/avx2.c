@@ -12,8 +12,8 @@
 #define TILE_VECTORS 2
 #define DECODE_VECTORS 4
 #define FLOAT_VECTORS 2
-/* A Zen 3 core's own prefetcher reads two streams a fifth faster than prefetch instructions read one.
- * It keeps up only where there is little to compute: with Q8_0 and floats. */
+/* Prefetch instructions alone cannot keep enough of a Zen 3's reads in flight. Its own prefetcher does,
+ * given two streams and little to compute, as with Q8_0 and floats. */
 #define READS_PAIRS true
 #define VECTOR_REGISTER "+x"
 #include "kernels/vectors.h"
@@ -81,7 +81,8 @@ INLINE vi dot_total(format f, dot_sum sum, const int32_t *multiples) {
 }
 
 INLINE vi dot_scale(format f, vi scale) {
-    return is_wide(f) ? scale : (vi)_mm256_blend_epi16(I(scale), I((vu)scale << 16), 0xAA);
+    vi low_half_twice = 0x01000100 + 0x04040404 * (vi){0, 1, 2, 3, 0, 1, 2, 3};
+    return is_wide(f) ? scale : (vi)_mm256_shuffle_epi8(I(scale), I(low_half_twice));
 }
 
 INLINE vi dot_add_scaled(format f, vi total, dot_sum sum, const int32_t *multiples, vi scale) {
