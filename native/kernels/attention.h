@@ -71,8 +71,8 @@ INLINE void product_cached(np_head head, bool keys, int rows, product p, float *
     product_f32(rows, &p);
 }
 
-/* Turn one query's scores into weights relative to its peak, rescaling what it has summed so far. */
-INLINE void weigh(const np_queries *queries, int row, int position, int padded, float *scores) {
+/* Mask one query's scores and raise its peak to theirs, rescaling what it has summed so far. */
+INLINE void find_peak(const np_queries *queries, int row, int position, int padded, float *scores) {
     int first = queries->first[row] - position, last = queries->last[row] - position;
     if (queries->softcap > 0)
         for (int i = 0; i < NP_PAGE; i += LANES)
@@ -80,16 +80,22 @@ INLINE void weigh(const np_queries *queries, int row, int position, int padded, 
     for (int i = 0; i < first; i++) scores[i] = -INFINITY;
     for (int i = last + 1; i < NP_PAGE; i++) scores[i] = -INFINITY;
 
-    vf peaks = load(scores);
-    EACH(i, NP_PAGE / LANES - 1) peaks = max_f(peaks, load(scores + (i + 1) * LANES));
-    float peak = max_lanes_f(peaks), before = queries->peak[row];
-    if (peak > before) {
+    vf peaks[2] = {load(scores), load(scores + LANES)};
+    EACH(i, NP_PAGE / LANES - 2) peaks[i % 2] = max_f(peaks[i % 2], load(scores + (i + 2) * LANES));
+    float peak = max_lanes_f(max_f(peaks[0], peaks[1])), before = queries->peak[row];
+    if (before == -INFINITY) { /* nothing has been summed */
+        queries->peak[row] = peak;
+    } else if (peak > before) {
         vf shrink = exp_negative(splat(before - peak));
         float *sums = queries->sums + row * padded;
         for (int i = 0; i < padded; i += LANES) store(sums + i, load(sums + i) * shrink);
         queries->total[row] *= shrink[0];
         queries->peak[row] = peak;
     }
+}
+
+/* Turn one query's scores into weights, relative to its peak. */
+INLINE void weigh(const np_queries *queries, int row, float *scores) {
     vf total = {0}, shift = splat(queries->peak[row]);
     EACH(i, NP_PAGE / LANES) {
         vf weights = exp_negative(load(scores + i * LANES) - shift);
@@ -110,15 +116,16 @@ static void attend(const np_queries *queries, np_head head, int position, const 
     float *scores = scratch + NP_PAGE * padded;
     const uint8_t *values = head.data + values_offset(head);
 
-    memset(scores, 0, sizeof(float) * NP_PAGE * (size_t)rows);
     product_cached(head, true, rows,
                    (product){queries->q + from * padded, head.data, scores, padded, NP_PAGE, NP_PAGE,
-                             head.head_size, NP_PAGE, (uintptr_t)values},
+                             head.head_size, NP_PAGE, (uintptr_t)values, true},
                    scratch);
-    for (int r = 0; r < rows; r++) weigh(queries, from + r, position, padded, scores + r * NP_PAGE);
+    /* Two loops, so that no row's exponentials wait for a mispredicted branch on its peak. */
+    for (int r = 0; r < rows; r++) find_peak(queries, from + r, position, padded, scores + r * NP_PAGE);
+    for (int r = 0; r < rows; r++) weigh(queries, from + r, scores + r * NP_PAGE);
     product_cached(head, false, rows,
                    (product){scores, values, queries->sums + from * padded, NP_PAGE, padded, padded,
-                             filled, padded, (uintptr_t)next},
+                             filled, padded, (uintptr_t)next, false},
                    scratch);
 }
 

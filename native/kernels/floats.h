@@ -20,6 +20,7 @@ typedef struct {
     int a_stride, b_stride, out_stride; /* in values */
     int depth, width;                   /* the extents of k and n; width is a multiple of 32 */
     uintptr_t ahead;                    /* narrow b only: as much as is read is prefetched from here */
+    bool fresh;                         /* `out` starts from zero, whatever it holds */
 } product;
 
 INLINE vf load_as(int type, const uint8_t *from) {
@@ -30,10 +31,11 @@ INLINE vf load_as(int type, const uint8_t *from) {
 INLINE void float_tile(int type, int rows, int vectors, bool prefetching, product p, int n) {
     int size = format_of(type).bytes, strip = vectors * LANES * size;
     vf sums[FLOAT_ROWS][PANEL_VECTORS];
-    EACH(r, rows) EACH(v, vectors) sums[r][v] = load(p.out + r * p.out_stride + n + v * LANES);
+    EACH(r, rows) EACH(v, vectors) sums[r][v] = (vf){0};
+    if (!p.fresh) EACH(r, rows) EACH(v, vectors) sums[r][v] = load(p.out + r * p.out_stride + n + v * LANES);
     const uint8_t *b = p.b + n * size;
     uintptr_t ahead = p.ahead + (size_t)n * (size_t)size * (size_t)p.depth;
-    _Pragma("GCC unroll 2") for (size_t k = 0; k < (size_t)p.depth; k++) {
+    _Pragma("GCC unroll 4") for (size_t k = 0; k < (size_t)p.depth; k++) {
         vf w[PANEL_VECTORS];
         EACH(line, prefetching ? np_ceil_div(strip, 64) : 0) prefetch(ahead + 64u * (unsigned)line);
         EACH(v, vectors) w[v] = load_as(type, b + v * LANES * size);
@@ -94,12 +96,11 @@ static void prepare_floats(const np_input *input, int token, const float *x) {
 
 INLINE void multiply_floats(int type, const uint8_t *panel, const np_input *input, int first,
                             int count, float *out, float *scratch) {
-    memset(out, 0, sizeof(float) * NP_PANEL * (size_t)count);
     for (int column = 0; column < input->columns; column += FLOAT_CHUNK) {
         const uint8_t *b = panel + (size_t)column * NP_PANEL * (size_t)format_of(type).bytes;
         int depth = np_min(FLOAT_CHUNK, input->columns - column);
         product p = {floats_at(input, column, first), b, out, FLOAT_CHUNK, NP_PANEL, NP_PANEL,
-                     depth, NP_PANEL, (uintptr_t)b + LOOK_AHEAD};
+                     depth, NP_PANEL, (uintptr_t)b + LOOK_AHEAD, column == 0};
         if (count == 1) {
             float_tile(type, 1, PANEL_VECTORS, true, p, 0);
         } else {
@@ -113,12 +114,12 @@ INLINE void multiply_floats(int type, const uint8_t *panel, const np_input *inpu
 /* One token times two panels, a few columns of each in turn. */
 INLINE void multiply_float_pair(int type, const uint8_t *const panels[2], const np_input *input,
                                 int token, float *out) {
-    memset(out, 0, sizeof(float) * 2 * NP_PANEL);
     for (int column = 0; column < input->columns; column += 8)
         EACH(i, 2) {
             const uint8_t *b = panels[i] + (size_t)column * NP_PANEL * (size_t)format_of(type).bytes;
             product p = {floats_at(input, column, token) + column % FLOAT_CHUNK, b, out + i * NP_PANEL,
-                         FLOAT_CHUNK, NP_PANEL, NP_PANEL, np_min(8, input->columns - column), NP_PANEL, 0};
+                         FLOAT_CHUNK, NP_PANEL, NP_PANEL, np_min(8, input->columns - column), NP_PANEL, 0,
+                         column == 0};
             float_tile(type, 1, PANEL_VECTORS, false, p, 0);
         }
 }

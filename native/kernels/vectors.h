@@ -59,13 +59,10 @@ INLINE vf to_float(vi x) { return __builtin_convertvector(x, vf); }
 INLINE vf abs_f(vf x) { return (vf)((vi)x & 0x7FFFFFFF); }
 INLINE vf choose(vi mask, vf yes, vf no) { return (vf)((mask & (vi)yes) | (~mask & (vi)no)); }
 
-INLINE vf load(const void *from) {
-    vf x;
-    memcpy(&x, from, sizeof x);
-    return x;
-}
+typedef float unaligned VECTOR __attribute__((aligned(1), may_alias));
 
-INLINE void store(void *to, vf x) { memcpy(to, &x, sizeof x); }
+INLINE vf load(const void *from) { return *(const unaligned *)from; }
+INLINE void store(void *to, vf x) { *(unaligned *)to = x; }
 
 /* These take up to LANES values. A short load is padded with zeros. */
 INLINE vf load_some(const float *from, int count) {
