@@ -12,6 +12,7 @@ import re
 import subprocess
 import tempfile
 from dataclasses import dataclass
+from math import prod
 from pathlib import Path
 
 NATIVE = Path(__file__).resolve().parent.parent / "native"
@@ -93,10 +94,10 @@ def per_cycle(mca: str, core: Core, trace: list[str]) -> float:
     return 10 * multiply_adds(trace) / int(cycles[1])
 
 
-def tile_size(core: Core) -> int:
+def tile_size(core: Core, prefix: str) -> int:
+    """Rows times tokens, from the macros that start with TILE or DECODE."""
     source = next(NATIVE.rglob(f"{core.kernels}.c")).read_text()
-    tokens, vectors = (int(n) for n in re.findall(r"#define TILE_\w+ (\d+)", source))
-    return tokens * vectors * core.lanes
+    return core.lanes * prod(map(int, re.findall(rf"#define {prefix}_\w+ (\d+)", source)))
 
 
 def main() -> None:
@@ -109,8 +110,9 @@ def main() -> None:
         for core in CORES:
             text = assembly(core, Path(folder))
             for kind, bits in TYPES.items():
-                prefill = per_cycle(mca, core, tile_trace(text, f"many_{kind}", tile_size(core)))
-                decode = per_cycle(mca, core, tile_trace(text, f"one_{kind}", 32)) * bits / 8
+                many = tile_trace(text, f"many_{kind}", tile_size(core, "TILE"))
+                one = tile_trace(text, f"one_{kind}", tile_size(core, "DECODE"))
+                prefill, decode = per_cycle(mca, core, many), per_cycle(mca, core, one) * bits / 8
                 figures = f"{prefill:.1f} | {prefill / core.peak:.0%} of {core.peak} | {decode:.1f}"
                 print(f"| {core.name} | {core.kernels} | {kind} | {figures} |")
 

@@ -10,7 +10,7 @@
  *   run_length(f)              columns that it can sum before the sum must be widened
  *   operand(f, codes)          weights ready for a step
  *   store_words(to, q)         LANES activations, as words
- *   seed(f, lane_sums)         where a run's sum starts, if the set leaves f.offset in its operands
+ *   seed(f, lane_sums)         where a run's sum starts, if is_seeded(f), to take away f.offset
  *   dot_start, dot_step        a dot_sum over a run; load_words fetches four words for the steps
  *   dot_total, dot_add_scaled  the sum as int32; total + that * dot_scale(scale)
  */
@@ -20,7 +20,8 @@
 #include "kernels/blocks.h"
 
 /* With running sums, a tile never clears its sums between runs. It multiplies each by the step from
- * its scale to the next one instead, which gives the same total: Abel's summation by parts. */
+ * its scale to the next one instead, which gives the same total: Abel's summation by parts.
+ * Its operands must then have no offset, so only one token's sums are seeded. */
 #ifndef RUNNING_SUMS
 #define RUNNING_SUMS false
 #endif
@@ -98,10 +99,11 @@ INLINE void prepare_quantized(format f, const np_input *input, int token, const 
 /* A large block is not read in order, so all of it must be on its way before it is started. */
 INLINE int look_ahead(format f) { return np_max(LOOK_AHEAD, f.block == CHUNK ? chunk_bytes(f) + 1024 : 0); }
 
-/* Prefetch one quad's share of a chunk. A whole group's in one burst would stall the core. */
-INLINE void prefetch_quad(format f, const uint8_t *chunk, size_t g, int quad, int distance) {
-    int lines = np_ceil_div(chunk_bytes(f) / 8, 64);
-    uintptr_t ahead = (uintptr_t)opaque(chunk + g * (size_t)(chunk_bytes(f) / 8)) + (size_t)distance;
+/* Prefetch the share of a chunk that one quad of some vectors is. Bursts of them would stall the core. */
+INLINE void prefetch_quad(format f, const uint8_t *chunk, size_t g, int quad, int first, int vectors, int distance) {
+    int each_vector = chunk_bytes(f) / 8 / PANEL_VECTORS, lines = np_ceil_div(each_vector * vectors, 64);
+    const uint8_t *share = chunk + g * (size_t)(chunk_bytes(f) / 8) + first * each_vector;
+    uintptr_t ahead = (uintptr_t)opaque(share) + (size_t)distance;
     EACH(line, lines) if (line * 8 / lines == quad) prefetch(ahead + 64u * (size_t)line);
 }
 
@@ -116,7 +118,7 @@ INLINE void unpack_scale(format f, const uint8_t *chunk, size_t s, int v, vi *to
 
 INLINE void unpack(format f, const uint8_t *chunk, int columns, unpacked *to) {
     for (size_t g = 0; g < (size_t)columns / 32; g++) {
-        EACH(quad, 8) prefetch_quad(f, chunk, g, quad, look_ahead(f));
+        EACH(quad, 8) prefetch_quad(f, chunk, g, quad, 0, PANEL_VECTORS, look_ahead(f));
         _Pragma("GCC unroll 2") for (int v = 0; v < PANEL_VECTORS; v++) {
             vi(*steps)[TILE_VECTORS] = to->operands[v / TILE_VECTORS] + g * 8;
             EACH(quad, 8) steps[quad][v % TILE_VECTORS] = operand(f, codes(f, chunk, g, 4u * (size_t)quad, v));
@@ -161,8 +163,9 @@ INLINE void sum_run(tile k, size_t g, int start, bool restart, dot_sum *sums) {
     /* A word that two runs share is read again, rather than held and spilled. */
     if (k.packed) __asm__ volatile("" : "+r"(k.chunk));
     size_t run = run_at(f, g, start), first_step = g * 8 + (size_t)start / 4;
+    bool seeded = is_seeded(f) && (k.packed || !RUNNING_SUMS);
     EACH(t, restart ? k.tokens : 0) EACH(v, k.vectors)
-        sums[t * k.vectors + v] = dot_start(f, is_seeded(f) ? k.records[t].seeds[run] : 0);
+        sums[t * k.vectors + v] = dot_start(f, seeded ? k.records[t].seeds[run] : 0);
     EACH(four, run_length(f) / 16) {
         dot_words a[TILE_TOKENS];
         EACH(t, k.tokens) a[t] = load_words(k.records[t].words + first_step + 4 * four);
@@ -178,10 +181,10 @@ INLINE void sum_run(tile k, size_t g, int start, bool restart, dot_sum *sums) {
             bool first = restart && four + j == 0;
             if (k.packed) {
                 size_t i = (size_t)(start + (4 * four + j) * 4);
-                if (k.vectors == PANEL_VECTORS || k.first == 0) prefetch_quad(f, k.chunk, g, (int)i / 4, k.look_ahead);
+                prefetch_quad(f, k.chunk, g, (int)i / 4, k.first, k.vectors, k.look_ahead);
                 EACH(v, k.vectors) {
-                    vi w = operand(f, codes(f, k.chunk, g, i, k.first + v));
-                    sums[v] = dot_step(f, sums[v], w, a[0], j, first);
+                    vu w = codes(f, k.chunk, g, i, k.first + v);
+                    sums[v] = dot_step(f, sums[v], seeded ? (vi)w : operand(f, w), a[0], j, first);
                 }
             } else {
                 vi w[TILE_VECTORS];

@@ -1,7 +1,9 @@
 /* The part of quantized.h's interface for sets that multiply signed bytes by signed bytes. */
 INLINE int run_length(format f) { return f.group; }
+#ifndef RUNNING_SUMS
 INLINE bool is_seeded(format f) { return (void)f, false; }
 INLINE int32_t seed(format f, vi sums) { return (void)f, (void)sums, 0; }
+#endif
 INLINE vi dot_scale(format f, vi scale) { return (void)f, scale; }
 
 INLINE vi operand(format f, vu codes) {

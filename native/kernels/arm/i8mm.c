@@ -7,7 +7,7 @@
  */
 #define TILE_TOKENS 4
 #define TILE_VECTORS 2
-#define DECODE_VECTORS 8
+#define DECODE_VECTORS 4
 #define PAIRED_TOKENS
 #include "kernels/arm/sdot.h"
 
@@ -34,7 +34,7 @@ INLINE void paired_steps(vi *sums, const vi (*w)[TILE_VECTORS], const dot_words 
                             : low_halves((vi)a[2 * p], (vi)a[2 * p + 1]);
         EACH(rows, 2) EACH(v, TILE_VECTORS) EACH(p, TILE_TOKENS / 2) {
             vi *sum = &sums[(2 * p + rows) * TILE_VECTORS + v];
-            *sum = vmmlaq_s32(*sum, (int8x16_t)pairs[p], (int8x16_t)w[2 * half + rows][v]);
+            __asm__("smmla %0.4s, %1.16b, %2.16b" : "+w"(*sum) : "w"(pairs[p]), "w"(w[2 * half + rows][v]));
         }
     }
 }
