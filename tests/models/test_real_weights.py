@@ -55,17 +55,18 @@ def write_as_phi3(source, path):
 
 
 def test_the_phi3_plugin_gives_the_llama_plugins_logits_and_text(tmp_path):
-    with ModelFile(resolve("smollm2")) as source:
+    # As F16, since rounding activations to int8 would turn last-bit differences into whole steps.
+    with ModelFile(resolve("smollm2:F16")) as source:
         rearranged = write_as_phi3(source, tmp_path / "phi3.gguf")
-    with nopal.load("smollm2") as llama, nopal.load(rearranged) as phi3:
+    with nopal.load("smollm2:F16") as llama, nopal.load(rearranged) as phi3:
         assert (llama.architecture, phi3.architecture) == ("llama", "phi3")
         replies = [m.chat(QUESTION, temperature=0, max_tokens=24) for m in (llama, phi3)]
         assert "Paris" in replies[0].text
         assert replies[0].tokens == replies[1].tokens
         ids = llama.chat_tokens(QUESTION) + list(replies[0].tokens)
         want, got = (m.session().eval(ids, all_logits=True) for m in (llama, phi3))
-    # A score sums the same products in another order, which now and then flips a rounding.
-    assert kl_divergence(want, got) < 2e-3
+    # A score sums the same products in another order, which can flip a rounding in the f16 cache.
+    assert kl_divergence(np.float64(want), np.float64(got)) < 1e-5
 
 
 @pytest.fixture(scope="module")
