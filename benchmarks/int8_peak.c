@@ -31,8 +31,8 @@ int main(void) {
 #define FLOATS(n) "vfmadd231ps %ymm0, %ymm1, %ymm" #n "\n"
     __asm__ volatile("vzeroall");
     MEASURE("f32 (vfmadd)", 8, FLOATS);
-    MEASURE("int8 into int32 (vpmaddwd), which whole-byte weights need", 16, INTS);
-    MEASURE("int8 into int16 (vpmaddubsw), enough for weights of up to 6 bits", 32, SHORTS);
+    MEASURE("int16 into int32 (vpmaddwd)", 16, INTS);
+    MEASURE("int8 into int16 (vpmaddubsw)", 32, SHORTS);
 #elif defined(__ARM_FEATURE_DOTPROD)
 #define SDOT(n) "sdot v" #n ".4s, v0.16b, v1.16b\n"
     MEASURE("int8 into int32 (sdot)", 16, SDOT);

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# The comparison with llama.cpp in docs/performance.md. It writes 16 GB of models into DIR.
+# The comparison with llama.cpp in docs/performance.md. It writes 18 GB of models into DIR.
 #   pip install llama-cpp-python && benchmarks/table.sh DIR [ROUNDS]
 set -euo pipefail
 here=$(dirname "$0") dir=$1 rounds=${2:-3}

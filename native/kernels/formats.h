@@ -10,7 +10,8 @@
  *     block 0: [field 0 of rows 0..31][word 0 of rows 0..31][word 1 of rows 0..31]...  block 1: ...
  *
  * So a field at byte b of a GGUF block is at byte b * NP_PANEL of a packed one, a vector's 32-bit
- * lanes are rows, and no kernel ever sums across lanes. A float is a block of one value.
+ * lanes are rows, and no kernel ever sums across lanes. A float is a block of one value. Fields of five
+ * and six bits are then laid out again within their words: see folded.h.
  */
 #ifndef NP_FORMATS_H
 #define NP_FORMATS_H
