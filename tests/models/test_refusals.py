@@ -67,6 +67,13 @@ def test_impossible_rope_metadata_is_blamed_on_the_file(metadata, cause, tmp_pat
     assert cause in refusal(tiny_model("llama", metadata=metadata), tmp_path)
 
 
+@pytest.mark.filterwarnings("error")
+def test_a_signalling_nan_among_rope_factors_is_refused_without_a_warning(tmp_path):
+    model = tiny_model("llama")
+    model.tensors["rope_freqs.weight"] = np.full(8, 0x7F800001, np.uint32).view(np.float32)
+    assert "positive factor" in refusal(model, tmp_path)
+
+
 @pytest.mark.parametrize(
     ("architecture", "name"), [("llama", "rope_freqs.weight"), ("phi3", "rope_factors_long.weight")]
 )

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Literal, Self
 
 import numpy as np
+from numpy.typing import NDArray
 
 from nopal.checks import real, whole
 from nopal.errors import InputError, ModelError
@@ -32,7 +33,7 @@ class Rope:
 
     def __post_init__(self) -> None:
         for name in ("frequencies", "long_frequencies"):
-            values = np.asarray(getattr(self, name), np.float64)
+            values = _doubles(getattr(self, name))
             if values.ndim != 1 or not (np.abs(values) < 1e30).all():
                 raise InputError(f"RoPE {name} must be a sequence of finite numbers")
             object.__setattr__(self, name, tuple(values.tolist()))
@@ -84,11 +85,16 @@ class Rope:
 
     def slowed(self, factors: float | Iterable[float]) -> Self:
         """This RoPE with its frequencies divided by one factor, or by one for each pair."""
-        divisors = np.asarray(factors, np.float64)
+        divisors = _doubles(factors)
         if divisors.shape not in ((), (len(self.frequencies),)) or not (divisors > 1e-20).all():
             raise InputError(f"RoPE needs one positive factor, or {len(self.frequencies)}")
         long = tuple(self.long_frequencies / divisors) if self.long_frequencies else ()
         return replace(self, frequencies=tuple(self.frequencies / divisors), long_frequencies=long)
+
+
+def _doubles(values: object) -> NDArray[np.float64]:
+    with np.errstate(invalid="ignore"):  # a signalling NaN is refused later, like any other
+        return np.asarray(values, np.float64)
 
 
 def _yarn(file: ModelFile, base: float, width: int, factor: float) -> tuple[list[float], float]:
