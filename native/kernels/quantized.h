@@ -17,6 +17,7 @@
 #ifndef NP_QUANTIZED_H
 #define NP_QUANTIZED_H
 
+#include "kernels/activations.h"
 #include "kernels/blocks.h"
 
 /* With running sums, a tile never clears its sums between runs. It multiplies each by the step from
@@ -33,17 +34,6 @@
 #define SCALE_FORMS 1
 #endif
 
-/* A token's activations for one chunk. An input is [chunk][token], so a tile reads one stream. */
-typedef struct {
-    int32_t seeds[16]; /* by run */
-    union {
-        float sums[16];        /* by group, if it has a minimum: the sum of the dequantized activations */
-        int32_t multiples[16]; /* by run: see x86/whole_bytes.h */
-    };
-    float deltas[8]; /* by block */
-    int32_t words[CHUNK / 4];
-} record;
-
 typedef struct {
     vi scales[16][PANEL_VECTORS][SCALE_FORMS];
     vf deltas[8][PANEL_VECTORS], minimums[16][PANEL_VECTORS];
@@ -52,49 +42,6 @@ typedef struct {
 
 _Static_assert(sizeof(unpacked) <= NP_MULTIPLY_SCRATCH, "the scratch must hold a chunk");
 _Static_assert(TILE_TOKENS <= NP_TILE_TOKENS, "a tile may not overrun the padding");
-
-INLINE record *record_at(const np_input *input, int chunk, int token) {
-    return (record *)input->data + (size_t)chunk * (size_t)input->tokens + (size_t)token;
-}
-
-INLINE void quantize_block(format f, const float *x, record *to, int column) {
-#ifdef NP_WHOLE_BYTES_H
-    if (is_wide(f)) {
-        to->deltas[column / f.block] =
-            quantize_by_sets(f, x, to->words + column / 4, to->seeds + column / 16, to->multiples + column / 16);
-        return;
-    }
-#endif
-    /* Compared as integers, a NaN is the largest, so it reaches the delta and then the logits. */
-    vi largest = {0};
-    for (int i = 0; i < f.block; i += LANES) largest = max_i(largest, (vi)abs_f(load(x + i)));
-    float peak = ((vf)splat_i(max_lanes_i(largest)))[0], step = peak * (1.0f / 127);
-    bool usable = peak > 1e-30f && peak < INFINITY;
-    vf inverse = splat(usable ? 127 / peak : 0);
-    to->deltas[column / f.block] = step;
-    for (int at = 0; at < f.block; at += f.group) {
-        vi group_sums = {0};
-        EACH(run, f.group / run_length(f)) {
-            int start = at + run * run_length(f);
-            vi run_sums = {0};
-            EACH(i, run_length(f) / LANES) {
-                vi q = usable ? round_i(load(x + start + i * LANES) * inverse) : (vi){0};
-                store_words(to->words + (column + start + i * LANES) / 4, q);
-                run_sums += q;
-            }
-            if (is_seeded(f)) to->seeds[(column + start) / run_length(f)] = seed(f, run_sums);
-            group_sums += run_sums;
-        }
-        if (f.has_minimum) to->sums[(column + at) / f.group] = step * sum_lanes(to_float(group_sums));
-    }
-}
-
-INLINE void prepare_quantized(format f, const np_input *input, int token, const float *x) {
-    for (int column = 0; column < input->columns; column += f.block)
-        quantize_block(f, x + column, record_at(input, column / CHUNK, token), column % CHUNK);
-    if (token == input->tokens - 1 && token > 0) /* the last tile reads past the last token */
-        memset(record_at(input, np_ceil_div(input->columns, CHUNK), 0), 0, NP_TILE_TOKENS * sizeof(record));
-}
 
 /* A large block is not read in order, so all of it must be on its way before it is started. */
 INLINE int look_ahead(format f) { return np_max(LOOK_AHEAD, f.block == CHUNK ? chunk_bytes(f) + 1024 : 0); }
@@ -259,7 +206,7 @@ INLINE void multiply_large_block(tile k, float *out) {
     } else {
         _Pragma("GCC unroll 1") for (size_t g = 0; g < 8; g++) add_scaled_group(k, g, sums, totals);
     }
-    if (k.packed) __asm__ volatile("" : "+r"(k.chunk)); /* nor are the scales held for the minimums */
+    if (k.packed) __asm__ volatile("" : "+r"(k.chunk)); /* read the scales again, rather than spill them */
     vf results[TILE_SIZE];
     load_results(k, out, results);
     finish_block(k, 0, totals, results);

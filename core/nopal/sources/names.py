@@ -36,7 +36,7 @@ def identify(model: str | os.PathLike[str]) -> Path | Name:
     try:
         path.stat()
         if may_be_name and path.is_dir() and not (path / "config.json").exists():
-            return _alias(text) or path  # a stray folder called "mistral" must not hide the alias
+            return _alias(text) or path  # a stray folder must not hide the alias of its name
         return path
     except OSError as error:
         reason = error.strerror
