@@ -175,6 +175,7 @@ def test_a_full_context_is_reported(tmp_path):
     ("arguments", "input", "cause"),
     [
         ([], "\n", "prompt is empty"),
+        (["--messages", "-"], '[{"role": "User", "content": "Hi"}]', "role must be one of"),
         ([], b"caf\xe9", "standard input is not UTF-8"),
         (["caf\udce9"], None, "prompt is not UTF-8"),
         (["-f", "absent.txt"], None, "cannot read absent.txt"),

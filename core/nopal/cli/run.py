@@ -126,6 +126,10 @@ def _check_together(given: dict[str, Any], raw: bool, file: str | None) -> None:
 
 def _messages(path: str | None, system: str | None) -> list[dict[str, Any]]:
     messages = [] if path is None else inputs.read_json(path, "messages")
+    if messages:
+        from nopal.text.messages import read_messages
+
+        read_messages(messages)  # now, or a bad last role would pass for a missing prompt
     if system is None:
         return messages
     return [{"role": "system", "content": inputs.argument(system, "--system")}, *messages]
