@@ -64,3 +64,6 @@ endif()
 
 install(TARGETS nopal LIBRARY DESTINATION nopal/_native)
 install(FILES api.h include/nopal_op.h DESTINATION nopal/_native)
+if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/quantize/CMakeLists.txt)
+  add_subdirectory(quantize)
+endif()

@@ -1,13 +1,12 @@
-"""The loop of one reply: evaluate, sample, detokenize, and decide when it ends."""
+"""One reply: it takes rows of logits, samples, detokenizes, and decides when it ends."""
 
 from collections.abc import Callable
-from time import perf_counter
+from dataclasses import asdict
 
-from nopal.errors import CancelledError, ContextError
-from nopal.runtime.cache import Cache, Cancel
+from nopal.errors import ContextError
 from nopal.runtime.plans import Plan
 from nopal.runtime.prompts import Prompter
-from nopal.runtime.reply import FinishReason, Piece, Reply, Stats
+from nopal.runtime.reply import FinishReason, Piece, Reply, Stats, Work
 from nopal.sampling.options import Logits, Settings
 from nopal.sampling.sampler import Logprob, Sampler, logprob
 from nopal.sampling.stops import StopMatcher
@@ -15,29 +14,30 @@ from nopal.text import ToolCall
 
 
 class Generation:
-    """Tokens that may be a tool call are held back; all others become text at once."""
+    """Passive: it knows no cache, lock or thread. Until it is `done`, its request evaluates `ids`
+    and gives it the logits that follow them. `ids` only grows, or else is replaced by a new list.
+
+    Tokens that may be a tool call are held back; all others become text at once.
+    """
 
     def __init__(
         self,
         prompter: Prompter,
-        cache: Cache,
         prompt: list[int],
         plan: Plan,
         settings: Settings,
         *,
-        chat: bool,
-        dropped: int,
-        started: float,
-        on_end: Callable[[str, list[int]], None],
+        chat: bool = False,
+        dropped: int = 0,
+        on_end: Callable[[str, list[int]], None] = lambda text, tokens: None,
     ) -> None:
         needed = len(prompt) + len(plan.opening)
         if needed >= prompter.context:
             raise ContextError(max(needed, prompter.context + 1), prompter.context)
-        self.cancel = Cancel(settings.cancel)
+        self.settings = settings
+        self.work = Work()  # for its request to fill in
         self._prompter = prompter
-        self._cache = cache
         self._prompt = prompt
-        self._settings = settings
         self._on_end = on_end
         self._decoder = prompter.tokenizer.decoder(strip_prefix=chat)
         self._stops = StopMatcher(settings.stop)
@@ -50,27 +50,24 @@ class Generation:
         self._finish: FinishReason | None = None
         self._dropped = dropped
         self._prompt_tokens = needed
-        self._cached = self._steps = 0
-        self._prefill_seconds = self._decode_seconds = 0.0
-        self._first_seconds = perf_counter() - started
-        self._begun = False
         self._follow(plan)
 
-    def advance(self) -> Piece | None:
-        """The next piece, or None after the last."""
-        try:
-            while self._finish is None and len(self._texts) == self._sent_texts:
-                start, first = perf_counter(), not self._begun
-                self._step()
-                if first:
-                    self._first_seconds += perf_counter() - start
-                else:
-                    self._decode_seconds += perf_counter() - start
-                    self._steps += 1
-        except BaseException as error:
-            self.finish("cancelled")
-            if not (isinstance(error, CancelledError) and self.cancel.is_set()):
-                raise
+    @property
+    def done(self) -> bool:
+        return self._finish is not None
+
+    @property
+    def has_piece(self) -> bool:
+        """Whether there is something new to show a reader."""
+        return len(self._texts) > self._sent_texts
+
+    @property
+    def room(self) -> int:
+        """The most rows of logits that it may yet take."""
+        return self._limit - len(self._tokens)
+
+    def piece(self) -> Piece | None:
+        """What is new since the last piece, if anything."""
         texts, tokens = self._texts[self._sent_texts :], self._tokens[self._sent_tokens :]
         if not texts and not tokens:
             return None
@@ -99,16 +96,12 @@ class Generation:
             tokens=list(self._tokens),
             finish_reason=self._finish,
             tool_calls=list(self._calls),
-            logprobs=None if self._settings.logprobs is None else list(self._logprobs),
+            logprobs=None if self.settings.logprobs is None else list(self._logprobs),
             stats=Stats(
                 prompt_tokens=self._prompt_tokens,
-                cached_tokens=self._cached,
                 generated_tokens=len(self._tokens),
                 dropped_messages=self._dropped,
-                prefill_seconds=self._prefill_seconds,
-                first_token_seconds=self._first_seconds,
-                decode_seconds=self._decode_seconds,
-                decode_steps=self._steps,
+                **asdict(self.work),
             ),
         )
 
@@ -118,29 +111,15 @@ class Generation:
         ids = [*self._prompt, *self._tokens, *plan.opening]
         room = self._prompter.context - len(self._prompt) - len(plan.opening)
         self._plan = plan
-        self._resume: list[int] | None = ids
-        self._limit = min(self._settings.max_tokens, room)
-        self._sampler = Sampler(self._settings, ids, plan.constraint)
+        self.ids = ids
+        self._limit = min(self.settings.max_tokens, room)
+        self._sampler = Sampler(self.settings, ids, plan.constraint)
         self._is_call: bool | None = False
         if plan.syntax:
             self._is_call = True if plan.constraint else None
 
-    def _logits(self) -> Logits:
-        cancel, first, ids = self.cancel, not self._begun, self._resume
-        if ids is None:
-            last = self._tokens[-1:]
-            return self._cache.run(cancel, lambda s: s.eval(last, cancel=cancel), first=False)
-        start = perf_counter()
-        logits, reused = self._cache.run(
-            cancel, lambda s: s.resume(ids, cancel=cancel), first=first
-        )
-        if first:
-            self._cached, self._prefill_seconds = reused, perf_counter() - start
-        self._begun, self._resume = True, None
-        return logits
-
-    def _step(self) -> None:
-        logits = self._logits()
+    def take(self, logits: Logits) -> None:
+        """Choose the token that follows `ids`. `logits` is neither changed nor kept."""
         if self._limit == 0:
             return self.finish("length")
         token = self._sampler.sample(logits)
@@ -149,8 +128,9 @@ class Generation:
                 return self.finish("stop")
             return self._follow(self._plan.if_text)
         self._tokens.append(token)
-        if self._settings.logprobs is not None:
-            self._logprobs.append(logprob(logits, token, self._settings.logprobs))
+        self.ids.append(token)
+        if self.settings.logprobs is not None:
+            self._logprobs.append(logprob(logits, token, self.settings.logprobs))
         if self._plan.syntax and not self._is_call:
             self._watch_for_call()
         if self._is_call is False:

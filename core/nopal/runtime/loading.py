@@ -9,6 +9,7 @@ from nopal.errors import InputError
 from nopal.files import ModelFile
 from nopal.hooks.manager import Hooks, claimant, hooks_for
 from nopal.hooks.network import build_network
+from nopal.runtime.prompts import Prompter
 from nopal.sources import resolve
 from nopal.text import Tokenizer
 
@@ -26,6 +27,7 @@ def load(
     kv_type: str = "f16",
     long_rope: bool = False,
     overrides: Mapping[str, Any] | None = None,
+    chat_template: str | None = None,
 ) -> "Model":
     """Load a GGUF file, a Hugging Face folder or repo, or an alias.
 
@@ -39,8 +41,6 @@ def load(
     try:
         hooks = hooks_for(file, arch, plugins)
         network = build_network(file, hooks)
-        tokenizer = hooks.call("tokenizer", file=file)
-        template = hooks.call("chat_template", file=file, tokenizer=tokenizer)
         options: dict[str, Any] = {
             "threads": threads,
             "context": context,
@@ -48,12 +48,14 @@ def load(
             "long_rope": long_rope,
         }
         engine = Engine(network, **options)
+        prompter = Prompter.of(file, hooks, network.config.vocab, engine.context, chat_template)
     except BaseException:
         file.close()
         raise
     options |= {"arch": arch, "plugins": tuple(plugins), "overrides": dict(overrides or {})}
+    options["chat_template"] = chat_template
     name = hooks.architecture.name if hooks.architecture else file.architecture
-    return Model(file, name, network, tokenizer, template, engine, options)
+    return Model(file, name, network, prompter, engine, options)
 
 
 def load_tokenizer(

@@ -17,11 +17,13 @@ from nopal.graph.values import Floats
 from nopal.hooks.network import Network
 from nopal.hooks.scopes import Stage
 from nopal.runtime.cache import Cache, Cancel
+from nopal.runtime.generation import Generation
 from nopal.runtime.loading import load
 from nopal.runtime.prompts import Message, Prompter, Tool
 from nopal.runtime.replier import Replier
+from nopal.runtime.request import Request
 from nopal.runtime.session import Session
-from nopal.text import ChatTemplate, Tokenizer
+from nopal.text import Tokenizer
 
 
 class Model(Replier):
@@ -32,12 +34,11 @@ class Model(Replier):
         file: ModelFile,
         architecture: str,
         network: Network,
-        tokenizer: Tokenizer,
-        template: ChatTemplate,
+        prompter: Prompter,
         engine: Engine,
         options: Mapping[str, Any],
     ) -> None:
-        super().__init__(Prompter(tokenizer, template, network.config.vocab, engine.context))
+        super().__init__(prompter)
         self._file = file
         self._architecture = architecture
         self._network = network
@@ -154,8 +155,8 @@ class Model(Replier):
         self._check_open()
         return Cache(self._engine.sequence(), self._check_open)
 
-    def _borrow(self) -> tuple[Cache, None]:
-        return self._cache(), None
+    def _request(self, generation: Generation) -> Request:
+        return Request(generation, self._cache(), own=True)
 
     def _check_open(self) -> None:
         if self.closed:

@@ -3,12 +3,14 @@
 from bisect import bisect_left
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
 from nopal.checks import whole
 from nopal.errors import ContextError, InputError
+from nopal.files import ModelFile
+from nopal.hooks.manager import Hooks
 from nopal.sampling.grammar import Grammars
 from nopal.text import ChatTemplate, Tokenizer
 
@@ -27,6 +29,16 @@ class Prompter:
         self.vocab = vocab
         self.context = context
         self.grammars = Grammars(tokenizer, template.end_tokens, vocab)
+
+    @classmethod
+    def of(
+        cls, file: ModelFile, hooks: Hooks, vocab: int, context: int, chat_template: str | None
+    ) -> Self:
+        if chat_template is not None:
+            raise InputError("chat_template cannot be overridden")
+        tokenizer = hooks.call("tokenizer", file=file)
+        template = hooks.call("chat_template", file=file, tokenizer=tokenizer)
+        return cls(tokenizer, template, vocab, context)
 
     def raw(self, prompt: Any, name: str, **encoding: Any) -> list[int]:
         """Text or ids, with no template."""
@@ -50,9 +62,6 @@ class Memory:
                 break
             replies.setdefault(old_text, old_ids)
         self.replies = replies
-
-    def clear(self) -> None:
-        self.replies = {}
 
 
 def token_ids(ids: Any, name: str, vocab: int, context: int) -> list[int]:

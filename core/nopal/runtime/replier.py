@@ -6,11 +6,11 @@ from time import perf_counter
 from typing import Any, Literal, Unpack, overload
 
 from nopal.errors import InputError
-from nopal.runtime.cache import Cache
 from nopal.runtime.generation import Generation
-from nopal.runtime.plans import Plan, chat_plan, text_plan
+from nopal.runtime.plans import chat_plan, text_plan
 from nopal.runtime.prompts import Memory, Message, Prompter, Tool, fit_turns
 from nopal.runtime.reply import Reply
+from nopal.runtime.request import Request
 from nopal.runtime.stream import Stream
 from nopal.sampling.options import Options, Settings
 
@@ -28,12 +28,13 @@ class GenerateOptions(Options, total=False):
 
 
 class Replier(ABC):
-    def __init__(self, prompter: Prompter) -> None:
+    def __init__(self, prompter: Prompter, memory: Memory | None = None) -> None:
         self._prompter = prompter
+        self._memory = memory
 
     @abstractmethod
-    def _borrow(self) -> tuple[Cache, Memory | None]:
-        """The cache for one call. Without a memory, it is the call's own, to close at its end."""
+    def _request(self, generation: Generation) -> Request:
+        """What computes the generation. Nothing runs until it is waited for."""
 
     @overload
     def chat(
@@ -51,13 +52,16 @@ class Replier(ABC):
         self, messages: Sequence[Message], *, stream: bool = False, **options: Any
     ) -> Reply | Stream:
         """Answer a conversation of OpenAI-style messages."""
-        started, prompter = perf_counter(), self._prompter
+        return self._reply(self._chat(messages, options), stream)
+
+    def _chat(self, messages: Sequence[Message], options: Mapping[str, Any]) -> Generation:
+        started, prompter, memory = perf_counter(), self._prompter, self._memory
+        options = dict(options)
         given, choice = options.pop("tools", None), options.pop("tool_choice", None)
         parallel = _flag("parallel_tool_calls", options.pop("parallel_tool_calls", None), True)
         drop = _flag("drop_old_turns", options.pop("drop_old_turns", None), False)
         settings = Settings.check(options, prompter.vocab)
         plan, template, tools = chat_plan(prompter, settings, given, choice, parallel)
-        cache, memory = self._borrow()
 
         def encode(turns: Sequence[Message]) -> list[int]:
             return template.encode(turns, tools, replies=memory.replies if memory else None)
@@ -69,7 +73,16 @@ class Replier(ABC):
             ids, dropped = encode(messages), 0
         if not ids:
             raise InputError("the chat template wrote an empty prompt for these messages")
-        return self._start(cache, memory, ids, plan, settings, stream, started, True, dropped)
+
+        def on_end(text: str, tokens: list[int]) -> None:
+            if memory and text:
+                memory.add(text, tokens)
+
+        generation = Generation(
+            prompter, ids, plan, settings, chat=True, dropped=dropped, on_end=on_end
+        )
+        generation.work.first_token_seconds = perf_counter() - started
+        return generation
 
     @overload
     def generate(
@@ -91,50 +104,23 @@ class Replier(ABC):
         self, prompt: str | Sequence[int], *, stream: bool = False, **options: Any
     ) -> Reply | Stream:
         """Continue a text or a list of token ids, with no template."""
-        started, prompter = perf_counter(), self._prompter
+        return self._reply(self._generate(prompt, options), stream)
+
+    def _generate(self, prompt: str | Sequence[int], options: Mapping[str, Any]) -> Generation:
+        started, prompter, options = perf_counter(), self._prompter, dict(options)
         bos = options.pop("bos", None)
         special = _flag("special", options.pop("special", None), False)
         if bos is not None and not isinstance(prompt, str):
             raise InputError("bos applies to text; a list of ids is used as it is")
         settings = Settings.check(options, prompter.vocab)
         ids = prompter.raw(prompt, "prompt", bos=bos, special=special)
-        plan = text_plan(prompter, settings)
-        return self._start(*self._borrow(), ids, plan, settings, stream, started)
+        generation = Generation(prompter, ids, text_plan(prompter, settings), settings)
+        generation.work.first_token_seconds = perf_counter() - started
+        return generation
 
-    def _start(
-        self,
-        cache: Cache,
-        memory: Memory | None,
-        ids: list[int],
-        plan: Plan,
-        settings: Settings,
-        stream: bool,
-        started: float,
-        chat: bool = False,
-        dropped: int = 0,
-    ) -> Reply | Stream:
-        def on_end(text: str, tokens: list[int]) -> None:
-            if memory is None:
-                cache.close()
-            elif chat and text:
-                memory.add(text, tokens)
-
-        generation = Generation(
-            self._prompter,
-            cache,
-            ids,
-            plan,
-            settings,
-            chat=chat,
-            dropped=dropped,
-            started=started,
-            on_end=on_end,
-        )
-        if _flag("stream", stream, False):
-            return Stream(generation)
-        while generation.advance() is not None:
-            pass
-        return generation.reply()
+    def _reply(self, generation: Generation, stream: bool) -> Reply | Stream:
+        request = self._request(generation)
+        return Stream(request) if _flag("stream", stream, False) else request.complete()
 
 
 def _flag(name: str, value: Any, default: bool) -> bool:

@@ -19,6 +19,19 @@ class Piece:
     logprobs: tuple[Logprob, ...] = ()
 
 
+@dataclass(slots=True)
+class Work:
+    """The fields of Stats that are counted while a reply is computed."""
+
+    cached_tokens: int = 0
+    prefill_seconds: float = 0.0
+    first_token_seconds: float = 0.0
+    decode_seconds: float = 0.0
+    decode_steps: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
+
+
 @dataclass(frozen=True, kw_only=True)
 class Stats:
     """Counts and times. The time that a caller spends between pieces is in none of them."""
@@ -30,7 +43,9 @@ class Stats:
     prefill_seconds: float
     first_token_seconds: float  # templating, tokenizing, the prefill and the first sample
     decode_seconds: float
-    decode_steps: int  # the evaluations after the prefill
+    decode_steps: int  # the tokens chosen after the first, an end token included
+    drafted_tokens: int = 0  # those that speculation guessed
+    accepted_tokens: int = 0  # the guesses that were right
 
     @property
     def prefill_rate(self) -> float:

@@ -7,17 +7,18 @@ from typing import NoReturn, Self
 from nopal.errors import InputError
 from nopal.graph.values import Floats
 from nopal.runtime.cache import Cache, Cancel
+from nopal.runtime.generation import Generation
 from nopal.runtime.prompts import Memory, Prompter, token_ids
 from nopal.runtime.replier import Replier
+from nopal.runtime.request import Request
 
 
 class Session(Replier):
     """Made by `Model.session`. `chat` and `generate` take the whole prompt each time."""
 
     def __init__(self, prompter: Prompter, cache: Cache) -> None:
-        super().__init__(prompter)
+        super().__init__(prompter, Memory(2 * prompter.context))
         self._cache = cache
-        self._memory = Memory(2 * prompter.context)
 
     @property
     def tokens(self) -> list[int]:
@@ -35,7 +36,7 @@ class Session(Replier):
     def reset(self) -> None:
         """Forget everything."""
         self._cache.run(Cancel(), lambda sequence: sequence.truncate(0))
-        self._memory.clear()
+        self._memory = Memory(2 * self._prompter.context)
 
     def close(self) -> None:
         """Free the cache. A call in progress raises an error."""
@@ -50,6 +51,6 @@ class Session(Replier):
     def __reduce__(self) -> NoReturn:
         raise InputError("a session cannot be pickled or copied; pickle its model instead")
 
-    def _borrow(self) -> tuple[Cache, Memory]:
+    def _request(self, generation: Generation) -> Request:
         self._cache.check_open()
-        return self._cache, self._memory
+        return Request(generation, self._cache, own=False)

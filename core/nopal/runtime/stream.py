@@ -5,32 +5,32 @@ from collections.abc import AsyncGenerator
 from typing import Self
 
 from nopal.errors import NopalError
-from nopal.runtime.generation import Generation
 from nopal.runtime.reply import Piece, Reply
+from nopal.runtime.request import Request
 
 
 class Stream:
     """An iterator of pieces. Nothing is computed until the first is asked for."""
 
-    def __init__(self, generation: Generation) -> None:
-        self._generation = generation
+    def __init__(self, request: Request) -> None:
+        self._request = request
         self._reading = threading.RLock()
 
     @property
     def reply(self) -> Reply:
         """The reply so far, which is the whole reply once the pieces have run out."""
-        return self._generation.reply()
+        return self._request.generation.reply()
 
     def cancel(self) -> None:
         """End the reply, with the finish reason "cancelled". Any thread may call this."""
-        self._generation.cancel.set()
+        self._request.cancel.set()
 
     def close(self) -> None:
         """Cancel, and unless another thread is reading, settle `reply` and free the cache now."""
         self.cancel()
         if self._reading.acquire(blocking=False):
             try:
-                self._generation.finish("cancelled")
+                self._request.abandon()
             finally:
                 self._reading.release()
 
@@ -46,11 +46,11 @@ class Stream:
     def __next__(self) -> Piece:
         # Once cancelled, whoever holds the lock (`close`, perhaps) is about to release it.
         if not self._reading.acquire(blocking=False) and not (
-            self._generation.cancel.is_set() and self._reading.acquire(timeout=5)
+            self._request.cancel.is_set() and self._reading.acquire(timeout=5)
         ):
             raise NopalError("another thread is reading this stream")
         try:
-            piece = self._generation.advance()
+            piece = self._request.advance()
         finally:
             self._reading.release()
         if piece is None:
