@@ -1,0 +1,8 @@
+"""LFM2."""
+
+from nopal.plugin import Architecture, hookimpl
+
+
+@hookimpl
+def architecture() -> Architecture:
+    return Architecture("lfm2", "LFM2")
