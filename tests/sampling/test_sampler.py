@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import nopal
-from nopal.sampling.options import Settings
+from nopal.sampling.options import ReplySettings
 from nopal.sampling.sampler import Sampler, logprob
 
 VOCAB = 1000
@@ -13,7 +13,7 @@ LOGITS.flags.writeable = False
 
 
 def sampler(prompt=(), **options):
-    return Sampler(Settings.check(options, VOCAB), prompt)
+    return Sampler(ReplySettings.check(options, VOCAB), prompt)
 
 
 class Sweep:

@@ -5,7 +5,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from nopal.errors import ModelError
 from nopal.text import budget
-from nopal.text.sandbox import Template
+from nopal.text.jinja.sandbox import Template
 
 MESSAGES = [{"role": "user", "content": " a b\nc "}, {"role": "assistant", "content": "<D>"}]
 BIG = "{% set s = 'x' * 100000 %}"

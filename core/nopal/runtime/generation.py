@@ -7,7 +7,7 @@ from nopal.errors import ContextError
 from nopal.runtime.plans import Plan
 from nopal.runtime.prompts import Prompter
 from nopal.runtime.reply import FinishReason, Piece, Reply, Stats, Work
-from nopal.sampling.options import Logits, Settings
+from nopal.sampling.options import Logits, ReplySettings
 from nopal.sampling.sampler import Logprob, Sampler, logprob
 from nopal.sampling.stops import StopMatcher
 from nopal.text import ToolCall
@@ -25,7 +25,7 @@ class Generation:
         prompter: Prompter,
         prompt: list[int],
         plan: Plan,
-        settings: Settings,
+        settings: ReplySettings,
         *,
         chat: bool = False,
         dropped: int = 0,

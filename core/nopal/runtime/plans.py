@@ -8,7 +8,7 @@ from nopal.errors import InputError
 from nopal.runtime.prompts import Prompter
 from nopal.sampling.formats import Schema, plain_schema, response_schema
 from nopal.sampling.grammar import Constraint, call_grammar, value_grammar
-from nopal.sampling.options import Settings
+from nopal.sampling.options import ReplySettings
 from nopal.text import ChatTemplate, ToolSyntax
 from nopal.text.messages import Tool, read_tools
 
@@ -31,7 +31,7 @@ class Plan:
     if_text: "Plan | None" = None
 
 
-def text_plan(prompter: Prompter, settings: Settings) -> Plan:
+def text_plan(prompter: Prompter, settings: ReplySettings) -> Plan:
     schema = response_schema(settings.response_format)
     if schema is None:
         return Plan()
@@ -41,7 +41,7 @@ def text_plan(prompter: Prompter, settings: Settings) -> Plan:
 
 
 def chat_plan(
-    prompter: Prompter, settings: Settings, given: Any, choice: Any, parallel: bool
+    prompter: Prompter, settings: ReplySettings, given: Any, choice: Any, parallel: bool
 ) -> tuple[Plan, ChatTemplate, list[Tool]]:
     """The plan, with the template and the tools to write the prompt with."""
     text, template, tools = text_plan(prompter, settings), prompter.template, read_tools(given)

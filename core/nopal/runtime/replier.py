@@ -12,7 +12,7 @@ from nopal.runtime.prompts import Memory, Message, Prompter, Tool, fit_turns
 from nopal.runtime.reply import Reply
 from nopal.runtime.request import Request
 from nopal.runtime.stream import Stream
-from nopal.sampling.options import Options, Settings
+from nopal.sampling.options import Options, ReplySettings
 
 
 class ChatOptions(Options, total=False):
@@ -60,7 +60,7 @@ class Replier(ABC):
         given, choice = options.pop("tools", None), options.pop("tool_choice", None)
         parallel = _flag("parallel_tool_calls", options.pop("parallel_tool_calls", None), True)
         drop = _flag("drop_old_turns", options.pop("drop_old_turns", None), False)
-        settings = Settings.check(options, prompter.vocab)
+        settings = ReplySettings.check(options, prompter.vocab)
         plan, template, tools = chat_plan(prompter, settings, given, choice, parallel)
 
         def encode(turns: Sequence[Message]) -> list[int]:
@@ -112,7 +112,7 @@ class Replier(ABC):
         special = _flag("special", options.pop("special", None), False)
         if bos is not None and not isinstance(prompt, str):
             raise InputError("bos applies to text; a list of ids is used as it is")
-        settings = Settings.check(options, prompter.vocab)
+        settings = ReplySettings.check(options, prompter.vocab)
         ids = prompter.raw(prompt, "prompt", bos=bos, special=special)
         generation = Generation(prompter, ids, text_plan(prompter, settings), settings)
         generation.work.first_token_seconds = perf_counter() - started

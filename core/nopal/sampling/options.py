@@ -1,28 +1,129 @@
-"""The options of one reply, and their checks."""
+"""The options of one reply, and their checks. The command line imports this, so numpy waits."""
 
 import difflib
+import math
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, Self, TypedDict
-
-import numpy as np
-from numpy.typing import NDArray
+from dataclasses import dataclass, fields
+from typing import TYPE_CHECKING, Annotated, Any, Self, TypeAlias, TypedDict
 
 from nopal.checks import real, whole
 from nopal.errors import InputError
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
 
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 1024
 MAX_TOP_LOGPROBS = 100
 _LARGE = 1 << 62
 
-Logits = NDArray[np.float32]
-LogitsProcessor = Callable[[NDArray[np.int32], Logits], Logits]
+Logits: TypeAlias = "NDArray[np.float32]"
+LogitsProcessor: TypeAlias = Callable[["NDArray[np.int32]", Logits], Logits]
+
+
+@dataclass(frozen=True)
+class Number:
+    """A numeric option. `key` names the file's own default, under `general.sampling.`."""
+
+    kind: type[int] | type[float]
+    default: float | None
+    low: float
+    high: float
+    help: str
+    key: str | None = None
+
+    def check(self, name: str, value: Any) -> float:
+        if self.kind is int:
+            return whole(name, value, int(self.low), int(self.high))
+        return real(name, value, self.low, self.high)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReplySettings:
+    """Options that have been checked, with the defaults filled in.
+
+    Checks, flags, request fields and a file's defaults all derive from the numbers here.
+    """
+
+    max_tokens: Annotated[int, Number(int, None, 0, _LARGE, "the most tokens to generate")]
+    temperature: Annotated[
+        float, Number(float, 0.8, 0, math.inf, "randomness; 0 takes the likeliest token", "temp")
+    ]
+    top_k: Annotated[
+        int, Number(int, 40, 0, _LARGE, "keep this many likeliest tokens; 0 keeps all", "top_k")
+    ]
+    top_p: Annotated[
+        float, Number(float, 0.95, 0, 1, "keep the likeliest tokens up to this total", "top_p")
+    ]
+    min_p: Annotated[
+        float, Number(float, 0.05, 0, 1, "drop tokens below this share of the likeliest", "min_p")
+    ]
+    repeat_penalty: Annotated[
+        float, Number(float, 1.0, 0.01, 100, "penalize recent tokens; 1 is off", "penalty_repeat")
+    ]
+    repeat_last_n: Annotated[
+        int, Number(int, 64, 0, _LARGE, "how many tokens count as recent", "penalty_last_n")
+    ]
+    presence_penalty: Annotated[
+        float, Number(float, 0.0, -100, 100, "penalize each token that the reply has used")
+    ]
+    frequency_penalty: Annotated[
+        float, Number(float, 0.0, -100, 100, "penalize a token for each use in the reply")
+    ]
+    seed: Annotated[
+        int | None, Number(int, None, -(1 << 63), (1 << 64) - 1, "make the sampling repeatable")
+    ]
+    stop: tuple[str, ...]
+    logit_bias: Mapping[int, float]
+    logits_processor: tuple[LogitsProcessor, ...]
+    logprobs: int | None  # how many alternatives to list
+    response_format: Mapping[str, Any] | type | None
+    cancel: threading.Event | None
+
+    @classmethod
+    def check(
+        cls, options: Mapping[str, Any], vocab: int, defaults: Mapping[str, float] | None = None
+    ) -> Self:
+        """`defaults` are the model's own, which come before ours."""
+        known = [field.name for field in fields(cls)]
+        for name in options.keys() - known:
+            close = difflib.get_close_matches(name, known, n=1)
+            hint = f"; did you mean {close[0]!r}?" if close else ""
+            raise InputError(f"there is no option {name!r}{hint}")
+        given = {**(defaults or {}), **{k: v for k, v in options.items() if v is not None}}
+        numbers: dict[str, Any] = {
+            name: number.check(name, given[name]) if name in given else number.default
+            for name, number in NUMBERS.items()
+        }
+        seed, get = numbers.pop("seed"), given.get
+        if numbers["max_tokens"] is None:
+            numbers["max_tokens"] = _LARGE
+        if not isinstance(get("cancel"), threading.Event | None):
+            raise InputError(f"cancel must be a threading.Event, not {get('cancel')!r}")
+        return cls(
+            **numbers,
+            seed=None if seed in (None, -1) else seed % (1 << 64),
+            stop=_stops(get("stop", ())),
+            logit_bias=_biases(get("logit_bias", {}), vocab),
+            logits_processor=_processors(get("logits_processor", ())),
+            logprobs=_logprobs(get("logprobs", False)),
+            response_format=get("response_format"),
+            cancel=get("cancel"),
+        )
+
+
+Settings = ReplySettings
+NUMBERS: dict[str, Number] = {
+    name: hint.__metadata__[0]
+    for name, hint in ReplySettings.__annotations__.items()
+    if hasattr(hint, "__metadata__")
+}
 
 
 class Options(TypedDict, total=False):
-    """The keywords that `chat` and `generate` share. None stands for the default."""
+    """The keywords that `chat` and `generate` share, for type checkers. None is the default."""
 
     max_tokens: int | None
     temperature: float | None
@@ -38,60 +139,8 @@ class Options(TypedDict, total=False):
     logit_bias: Mapping[int, float] | None
     logits_processor: LogitsProcessor | Sequence[LogitsProcessor] | None
     logprobs: bool | int | None
-    response_format: Mapping[str, Any] | None
+    response_format: Mapping[str, Any] | type | None
     cancel: threading.Event | None
-
-
-@dataclass(frozen=True, kw_only=True)
-class Settings:
-    """Options that have been checked, with the defaults filled in."""
-
-    max_tokens: int
-    temperature: float
-    top_k: int
-    top_p: float
-    min_p: float
-    repeat_penalty: float
-    repeat_last_n: int
-    presence_penalty: float
-    frequency_penalty: float
-    seed: int | None
-    stop: tuple[str, ...]
-    logit_bias: Mapping[int, float]
-    logits_processor: tuple[LogitsProcessor, ...]
-    logprobs: int | None  # how many alternatives to list
-    response_format: Mapping[str, Any] | None
-    cancel: threading.Event | None
-
-    @classmethod
-    def check(cls, options: Mapping[str, Any], vocab: int) -> Self:
-        known = Options.__optional_keys__
-        for name in options.keys() - known:
-            close = difflib.get_close_matches(name, known, n=1)
-            hint = f"; did you mean {close[0]!r}?" if close else ""
-            raise InputError(f"there is no option {name!r}{hint}")
-        get = {name: value for name, value in options.items() if value is not None}.get
-        seed = whole("seed", get("seed", -1), -(1 << 63), (1 << 64) - 1)
-        if not isinstance(get("cancel"), threading.Event | None):
-            raise InputError(f"cancel must be a threading.Event, not {get('cancel')!r}")
-        return cls(
-            max_tokens=whole("max_tokens", get("max_tokens", _LARGE), 0, _LARGE),
-            temperature=real("temperature", get("temperature", 0.8), 0),
-            top_k=whole("top_k", get("top_k", 40), 0, _LARGE),
-            top_p=real("top_p", get("top_p", 0.95), 0, 1),
-            min_p=real("min_p", get("min_p", 0.05), 0, 1),
-            repeat_penalty=real("repeat_penalty", get("repeat_penalty", 1), 0.01, 100),
-            repeat_last_n=whole("repeat_last_n", get("repeat_last_n", 64), 0, _LARGE),
-            presence_penalty=real("presence_penalty", get("presence_penalty", 0), -100, 100),
-            frequency_penalty=real("frequency_penalty", get("frequency_penalty", 0), -100, 100),
-            seed=None if seed == -1 else seed % (1 << 64),
-            stop=_stops(get("stop", ())),
-            logit_bias=_biases(get("logit_bias", {}), vocab),
-            logits_processor=_processors(get("logits_processor", ())),
-            logprobs=_logprobs(get("logprobs", False)),
-            response_format=get("response_format"),
-            cancel=get("cancel"),
-        )
 
 
 def _stops(value: Any) -> tuple[str, ...]:
@@ -111,7 +160,7 @@ def _biases(value: Any, vocab: int) -> dict[int, float]:
         if isinstance(key, str) and key.isdecimal() and len(key) < 20:  # as JSON has them
             key = int(key)
         token = whole("a token id in logit_bias", key, 0, vocab - 1)
-        banned = isinstance(bias, float) and bias == -np.inf
+        banned = isinstance(bias, float) and bias == -math.inf
         biases[token] = bias if banned else real(f"logit_bias[{token}]", bias)
     return biases
 

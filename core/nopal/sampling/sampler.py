@@ -17,7 +17,7 @@ import numpy as np
 
 from nopal.engine import top_k
 from nopal.errors import InputError
-from nopal.sampling.options import Logits, LogitsProcessor, Settings
+from nopal.sampling.options import Logits, LogitsProcessor, ReplySettings
 
 if TYPE_CHECKING:
     from nopal.sampling.grammar import Constraint
@@ -47,7 +47,7 @@ def logprob(logits: Logits, token: int, alternatives: int) -> Logprob:
 
 class Sampler:
     def __init__(
-        self, settings: Settings, prompt: Sequence[int], constraint: "Constraint | None" = None
+        self, settings: ReplySettings, prompt: Sequence[int], constraint: "Constraint | None" = None
     ) -> None:
         self._settings = s = settings
         self._constraint = constraint

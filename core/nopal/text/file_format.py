@@ -12,7 +12,7 @@ from nopal.text.messages import Message, Tool
 from nopal.text.tokenizer import MAX_PROMPT_CHARS, Marker, Tokenizer
 
 if TYPE_CHECKING:
-    from nopal.text.sandbox import Template
+    from nopal.text.jinja.sandbox import Template
 
 # Lone surrogates are refused in all input, so they are free for use as marks.
 _BREAK = "\ud800"  # inside a control token's spelling, keeps it text
@@ -106,7 +106,7 @@ class FileFormat:
                 f"{self._path} has no chat template (tokenizer.chat_template), so it may be a "
                 "base model; use --raw, or generate() in the library"
             )
-        from nopal.text.sandbox import Template
+        from nopal.text.jinja.sandbox import Template
 
         return Template(self._source, f"the chat template of {self._path}")
 

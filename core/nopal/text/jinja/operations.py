@@ -11,7 +11,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from nopal.text.budget import MAX_INTEGER_BITS, LimitError, budget
+from nopal.text.jinja.budget import MAX_INTEGER_BITS, LimitError, budget
 
 CHAR = 4  # bytes, at most
 OBJECT = 96  # a short string, and a pointer to it

@@ -20,8 +20,8 @@ from jinja2.visitor import NodeTransformer
 from markupsafe import escape
 
 from nopal.errors import InputError, ModelError
-from nopal.text import operations
-from nopal.text.budget import MAX_CALL_DEPTH, Budget, LimitError, budget
+from nopal.text.jinja import operations
+from nopal.text.jinja.budget import MAX_CALL_DEPTH, Budget, LimitError, budget
 
 MAX_SOURCE_CHARS = 1 << 16
 

@@ -1,0 +1,1 @@
+"""A sandbox for chat templates, with bounded time and memory."""
