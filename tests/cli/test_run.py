@@ -44,7 +44,7 @@ def test_only_the_reply_is_on_stdout_and_stats_are_on_stderr(tmp_path):
     result = invoke("run", path, "Hi", "--stats")
     assert result.stdout == "Bonjour\n"
     figures = r"first token [\d.]+ s \| prefill \d+ tokens, [\d.]+/s \| decode 2 tokens, [\d.]+/s"
-    assert re.fullmatch(rf"{figures} \| context \d+/256 \| peak RAM [\d.]+ [MG]B\n", result.stderr)
+    assert re.fullmatch(rf"{figures} \| context \d+/256 \| peak RAM [\d.]+ [MG]iB\n", result.stderr)
     assert output("run", path, "Hi", "--stop", "x", "--stop", "jo", "-n", -1) == "Bon\n"
 
 

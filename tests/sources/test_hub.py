@@ -223,7 +223,7 @@ def test_pull_then_list(hub, tmp_path):
         {"name": repo, "aliases": ["smollm2"], "bytes": path.stat().st_size, "files": [str(path)]}
     ]
     lines = runner.invoke(list_models).stdout.splitlines()
-    assert lines[1].split() == [repo, "0.1", "MB", "smollm2"]
+    assert lines[1].split() == [repo, "0.1", "MiB", "smollm2"]
     assert any(line.endswith("phi-3.5, phi-3.5-mini, phi3.5, phi3.5:mini") for line in lines)
 
 

@@ -19,7 +19,7 @@ def test_a_terminal_gets_a_bar_only_for_work_and_its_cursor_back(monkeypatch):
             progress("Fetching [bold]\x1b]0;x", done, 2_000_000)
         drawn = terminal.getvalue()
     assert "Fetching [bold]\\x1b]0;x" in drawn
-    assert "2.0/2.0 MB" in drawn
+    assert "1.9/1.9 MiB" in drawn
     assert drawn.rindex("\x1b[?25h") > drawn.rindex("\x1b[?25l")
 
 
@@ -28,4 +28,4 @@ def test_a_pipe_gets_one_line_for_each_task(capsys):
         for label in ("Fetching", "Converting"):
             for done in range(3):
                 progress(label, done, 2_500_000_000)
-    assert capsys.readouterr() == ("", "Fetching (2.50 GB)\nConverting (2.50 GB)\n")
+    assert capsys.readouterr() == ("", "Fetching (2.3 GiB)\nConverting (2.3 GiB)\n")

@@ -4,8 +4,8 @@ import json
 
 import click
 
-from nopal.cli.progress import size_text
 from nopal.cli.terminal import show_table
+from nopal.sizes import size_text
 from nopal.sources import cache, names
 
 

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from nopal.cli.terminal import printable
+from nopal.sizes import size_text as size_text
 
 if TYPE_CHECKING:
     import rich.progress
@@ -23,10 +24,6 @@ def progress_bars() -> Iterator[Progress]:
         yield display.show
     finally:
         display.finish()
-
-
-def size_text(size: int) -> str:
-    return f"{size / 1e9:.2f} GB" if size >= 1e9 else f"{size / 1e6:.1f} MB"
 
 
 class _Display:
@@ -61,7 +58,7 @@ def _start_bar(label: str, total: int) -> rich.progress.Progress:
     bar = progress.Progress(
         progress.TextColumn("{task.description}", markup=False),
         progress.BarColumn(),
-        progress.DownloadColumn(),
+        progress.DownloadColumn(binary_units=True),
         progress.TimeRemainingColumn(elapsed_when_finished=True),
         console=console.Console(stderr=True),
         redirect_stdout=False,

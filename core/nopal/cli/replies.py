@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from nopal.cli import terminal
-from nopal.cli.progress import size_text
+from nopal.sizes import size_text
 
 if TYPE_CHECKING:
     from nopal import Reply, Stats, Stream, Tokenizer
