@@ -23,17 +23,29 @@ ACTIVATIONS: dict[str, Callable[[Floats], Any]] = {
     "tanh": np.tanh,
     "sigmoid": _sigmoid,
 }
+FUNCTIONS: dict[str, Callable[[Floats], Any]] = {
+    **ACTIVATIONS,
+    "softplus": lambda x: np.logaddexp(x, 0),
+    "exp": np.exp,
+    "log": np.log,
+    "floor": np.floor,
+}
+_PAIRWISE: dict[type, np.ufunc] = {
+    values.Add: np.add,
+    values.Mul: np.multiply,
+    values.Divide: np.divide,
+}
 
 
 def interpret(outputs: Sequence[Value], ids: Sequence[int]) -> list[Floats]:
     """Evaluate the outputs for a whole sequence, in float32 and with no cache."""
     order = values.ordered(outputs)
-    last_use = {source: value for value in order for source in value.inputs}
+    last_use = {source: value for value in order for source in _operands(value)}
     results: dict[Value, Floats] = {}
     for value in order:
-        result = _evaluate(value, [results[source] for source in value.inputs], ids)
+        result = _evaluate(value, [results[source] for source in _operands(value)], ids)
         results[value] = np.asarray(result, np.float32)
-        for source in set(value.inputs).difference(outputs):
+        for source in set(_operands(value)).difference(outputs):
             if last_use[source] is value:
                 del results[source]
     return [results[value] for value in outputs]
@@ -53,31 +65,92 @@ def call_custom(op: values.Custom, inputs: Sequence[Floats]) -> Floats:
     return result
 
 
+def _operands(value: Value) -> tuple[Value, ...]:
+    if isinstance(value, values.Attend):
+        return (value.inputs[0], *value.keys_and_values)
+    return value.inputs
+
+
 def _evaluate(value: Value, inputs: list[Floats], ids: Sequence[int]) -> Any:
+    tokens = len(ids)
     match value:
+        case values.Constant(row=row):
+            return np.tile(row, (tokens, 1))
+        case values.Position():
+            return np.arange(tokens)[:, None]
         case values.Embed(weight=weight):
-            return np.concatenate([weight.rows(i, i + 1).array() for i in ids])
+            rows = np.nan_to_num(inputs[0][:, 0]).clip(0, weight.shape[0] - 1) if inputs else ids
+            return np.concatenate([weight.rows(i, i + 1).array() for i in map(int, rows)])
+        case values.Linear() if value.chosen:
+            return _experts(value, *inputs)
         case values.Linear(weight=weight, bias=bias):
             return inputs[0] @ weight.array().T + (0 if bias is None else bias.array())
-        case values.RmsNorm(weight=weight, eps=eps):
-            x = inputs[0].reshape(len(ids), -1, weight.shape[0])
-            x = x / np.sqrt(np.mean(x * x, axis=-1, keepdims=True) + eps) * weight.array()
-            return x.reshape(len(ids), -1)
+        case values.Norm():
+            return _norm(value, inputs[0])
         case values.Rotate():
             return _rotate(value, inputs[0])
         case values.Attend():
             return _attend(value, *inputs)
+        case values.Conv(weight=weight, taps=taps):
+            padded = np.pad(inputs[0], ((taps - 1, 0), (0, 0)))
+            return sum(padded[j : j + tokens] * tap for j, tap in enumerate(weight.array().T))
+        case values.Scan():
+            return _scan(value, *inputs)
+        case values.Slice(start=start, size=size, period=period):
+            runs = inputs[0].reshape(tokens, -1, period)
+            return runs[..., start : start + size].reshape(tokens, -1)
+        case values.Concat(heads=heads):
+            return np.dstack([x.reshape(tokens, heads, -1) for x in inputs]).reshape(tokens, -1)
         case values.Activate(function=function):
-            return ACTIVATIONS[function](inputs[0])
-        case values.Add():
-            return inputs[0] + inputs[1]
-        case values.Mul():
-            return inputs[0] * inputs[1]
+            return FUNCTIONS[function](inputs[0])
+        case values.Pairwise():
+            a, b = inputs
+            return _PAIRWISE[type(value)](a, b.repeat(value.width // b.shape[1], axis=1))
         case values.Scale(factor=factor):
             return inputs[0] * factor
+        case values.Clamp(low=low, high=high):
+            return inputs[0].clip(low, high)
+        case values.Softmax():
+            return _softmax(inputs[0])
+        case values.Sum():
+            return inputs[0].sum(axis=1, keepdims=True)
+        case values.TopK():
+            return np.argsort(-np.fmax(inputs[0], -np.inf), kind="stable")[:, : value.width]
+        case values.Take():
+            return np.take_along_axis(inputs[0], inputs[1].astype(int), axis=1)
+        case values.WeightedSum():
+            return (inputs[0].reshape(tokens, -1, value.width) * inputs[1][..., None]).sum(axis=1)
         case values.Custom():
             return call_custom(value, [x.copy() for x in inputs])
     raise PluginError(f"{value!r} was not made by an op")
+
+
+def _softmax(scores: Floats) -> Any:
+    weights = np.exp(scores - scores.max(axis=-1, keepdims=True))
+    return weights / weights.sum(axis=-1, keepdims=True)
+
+
+def _experts(op: values.Linear, x: Floats, indices: Floats) -> Floats:
+    _, rows, columns = op.weight.shape
+    blocks = np.broadcast_to(x.reshape(len(x), -1, columns), (*indices.shape, columns))
+    out = np.empty((*indices.shape, rows), np.float32)
+    for expert in map(int, np.unique(indices)):
+        matrix = op.weight.rows(expert, expert + 1).array()[0]
+        bias = 0 if op.bias is None else op.bias.array()[expert]
+        out[indices == expert] = blocks[indices == expert] @ matrix.T + bias
+    return out.reshape(len(x), -1)
+
+
+def _norm(op: values.Norm, x: Floats) -> Floats:
+    runs = x.reshape(len(x), -1, op.size)
+    if op.centre:
+        runs = runs - runs.mean(axis=-1, keepdims=True)
+    runs = runs / np.sqrt(np.mean(runs * runs, axis=-1, keepdims=True) + op.eps)
+    if op.weight is not None:
+        runs = runs * op.weight.array()
+    if op.bias is not None:
+        runs = runs + op.bias.array()
+    return runs.reshape(x.shape)
 
 
 def _rotate(op: values.Rotate, x: Floats) -> Floats:
@@ -101,14 +174,31 @@ def _attend(op: values.Attend, q: Floats, k: Floats, v: Floats) -> Floats:
     tokens = len(q)
     q, k, v = (x.reshape(tokens, -1, op.head_size) for x in (q, k, v))
     age = np.arange(tokens)[:, None] - np.arange(tokens)
-    hidden = (age < 0) | (age >= (op.window or tokens))
+    hidden = ((age < 0) & op.causal) | (abs(age) >= (op.window or tokens))
+    sinks = np.full(q.shape[1], -np.inf, np.float32) if op.sinks is None else op.sinks.array()
     out = np.empty_like(q)
-    for head in range(q.shape[1]):
+    for head, sink in enumerate(sinks):
         shared = head * op.kv_heads // q.shape[1]
         scores = q[:, head] @ k[:, shared].T * op.scale
         if op.softcap:
             scores = op.softcap * np.tanh(scores / op.softcap)
         scores[hidden] = -np.inf
-        weights = np.exp(scores - scores.max(axis=-1, keepdims=True))
-        out[:, head] = weights / weights.sum(axis=-1, keepdims=True) @ v[:, shared]
+        weights = _softmax(np.column_stack([scores, np.full(tokens, sink)]))
+        out[:, head] = weights[:, :tokens] @ v[:, shared]
+    return out.reshape(tokens, -1)
+
+
+def _scan(
+    op: values.Scan, q: Floats, k: Floats, v: Floats, decay: Floats, beta: Floats | None = None
+) -> Floats:
+    tokens, heads = len(q), np.arange(op.value_heads) % op.key_heads
+    q, k = (x.reshape(tokens, -1, 1, op.key_size)[:, heads] for x in (q, k))
+    v = v.reshape(tokens, -1, 1, op.value_size)
+    state = np.zeros((op.value_heads, op.key_size, op.value_size), np.float32)
+    out = np.empty_like(v)
+    for t in range(tokens):
+        state *= np.exp(decay[t])[:, None, None]
+        written = v[t] if beta is None else beta[t][:, None, None] * (v[t] - k[t] @ state)
+        state += k[t].mT * written
+        out[t] = op.scale * (q[t] @ state)
     return out.reshape(tokens, -1)

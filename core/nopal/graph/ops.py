@@ -1,16 +1,19 @@
 """The operations that a graph is made of. Each checks its shapes, so that C need not."""
 
+import math
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from typing import Any, Literal, get_args
+from dataclasses import replace
+from itertools import accumulate
+from typing import Any, get_args
 
 import numpy as np
 
 from nopal.checks import real, whole
 from nopal.errors import InputError, ModelError
 from nopal.files import Tensor
-from nopal.graph import values
-from nopal.graph.config import MAX_CONTEXT, MAX_HEAD_SIZE, MAX_HEADS, MAX_WIDTH
+from nopal.graph import shapes, values
+from nopal.graph.config import MAX_CONTEXT, MAX_EXPERTS, MAX_WIDTH, Activation
 from nopal.graph.rope import Rope
 from nopal.graph.values import Value
 
@@ -18,46 +21,97 @@ __all__ = [
     "activate",
     "add",
     "attend",
+    "clamp",
+    "concat",
+    "constant",
+    "conv",
     "custom",
+    "divide",
     "embed",
+    "exp",
+    "layer_norm",
     "linear",
     "mul",
+    "position",
+    "reattend",
     "rms_norm",
     "rope",
     "scale",
+    "scan",
+    "softmax",
+    "softplus",
+    "split",
+    "take",
+    "top_k",
+    "total",
+    "weighted_sum",
 ]
 
-Activation = Literal["silu", "gelu", "gelu_tanh", "relu", "tanh", "sigmoid"]
 MAX_CUSTOM_INPUTS = 3
+MAX_TAPS = 16
 building: ContextVar[str] = ContextVar("building", default="")  # the plugin and hook at work
 
 
-def embed(weight: Tensor) -> Value:
-    """Each token's row of `weight`."""
-    return values.Embed((), _matrix(weight)[1], weight)
+def constant(row: Tensor | Sequence[float] | float) -> Value:
+    """The same row for every token: a vector, one row of a matrix, or a number."""
+    name = row.name if isinstance(row, Tensor) else ""
+    shape = row.shape if isinstance(row, Tensor) else np.shape(row)
+    if math.prod(shape[:-1]) != 1 or not 1 <= math.prod(shape) <= MAX_WIDTH:
+        what = f"the tensor {name}" if name else "a constant"
+        raise ModelError(f"{what} has shape {shape}; expected one row of 1 to {MAX_WIDTH} values")
+    floats = (row.array() if isinstance(row, Tensor) else np.array(row, np.float32)).reshape(-1)
+    floats.flags.writeable = False
+    return values.Constant((), floats.size, floats, name)
 
 
-def linear(x: Value, weight: Tensor, bias: Tensor | None = None) -> Value:
-    """x @ weight.T + bias."""
-    rows, _ = _matrix(weight)
-    _expect(weight, (rows, _value(x).width))
-    if bias is not None:
-        _expect(bias, (rows,))
-    return values.Linear((x,), rows, weight, bias)
+def position() -> Value:
+    """One wide: each token's place in its sequence, from 0."""
+    return values.Position((), 1)
 
 
-def rms_norm(x: Value, weight: Tensor, eps: float) -> Value:
-    """x / rms(x) * weight. A weight narrower than x normalizes each head by itself."""
-    if len(_tensor(weight).shape) != 1 or _value(x).width % weight.shape[0]:
-        _expect(weight, (_value(x).width,))
-    return values.RmsNorm((x,), x.width, weight, real("eps", eps, 0))
+def embed(weight: Tensor, index: Value | None = None) -> Value:
+    """Each token's row of `weight`, or the row that a one-wide `index` names."""
+    if index is not None and shapes.value(index).width != 1:
+        raise ModelError(f"embed's index must be one wide, not {shapes.width_of(index)}")
+    return values.Embed(() if index is None else (index,), shapes.matrix(weight)[1], weight)
+
+
+def linear(
+    x: Value, weight: Tensor, bias: Tensor | None = None, *, indices: Value | None = None
+) -> Value:
+    """x @ weight.T + bias.
+
+    With `indices` from `top_k`, the weight and bias are stacks, and the result has a block for
+    each index. x is then one block that they all share, or a block for each.
+    """
+    *stack, rows, columns = shapes.matrix(weight, stacked=indices is not None)
+    chosen = 1
+    if indices is not None:
+        chosen = shapes.choice(indices, stack[0], f"the tensor {weight.name} stacks")
+    if shapes.value(x).width != chosen * columns:
+        shapes.expect(weight, (*stack, rows, x.width))
+    shapes.expect(bias, (*stack, rows))
+    width = whole("the width of the chosen blocks", chosen * rows, 1, MAX_WIDTH)
+    return values.Linear((x,) if indices is None else (x, indices), width, weight, bias)
+
+
+def rms_norm(x: Value, weight: Tensor | None, eps: float, *, size: int | None = None) -> Value:
+    """x / rms(x) * weight. A weight narrower than x, or a `size`, normalizes each head alone."""
+    return _norm(x, weight, None, eps, size, centre=False)
+
+
+def layer_norm(
+    x: Value, weight: Tensor | None, bias: Tensor | None, eps: float, *, size: int | None = None
+) -> Value:
+    """(x - mean(x)) / std(x) * weight + bias, as a whole or by heads like `rms_norm`."""
+    return _norm(x, weight, bias, eps, size, centre=True)
 
 
 def rope(x: Value, rope: Rope, head_size: int) -> Value:
     """Rotate each head of x by its token's position."""
     if not isinstance(rope, Rope):
         raise InputError(f"expected a Rope, not {type(rope).__name__}")
-    _heads(x, head_size)
+    shapes.heads(x, head_size)
     if rope.width > head_size:
         raise ModelError(f"RoPE rotates {rope.width} values, but a head has only {head_size}")
     return values.Rotate((x,), x.width, rope, int(head_size))
@@ -72,16 +126,18 @@ def attend(
     scale: float | None = None,
     window: int = 0,
     softcap: float = 0.0,
+    causal: bool = True,
+    sinks: Tensor | None = None,
 ) -> Value:
-    """Causal attention over the cached keys and values. Query heads share KV heads in order.
+    """Attention over the cached keys and values. Query heads share KV heads in order.
 
     `scale` defaults to head_size ** -0.5. A query sees the last `window` keys, its own included,
-    or all of them when that is 0. `softcap` squeezes scores to softcap * tanh(score / softcap).
+    or all of them when that is 0; unless it is `causal`, it sees as far ahead too. `softcap`
+    squeezes scores to softcap * tanh(score / softcap). `sinks` gives each head one more score,
+    which takes a share of the softmax and has no value.
     """
-    heads, kv_heads = _heads(q, head_size), _heads(k, head_size)
-    _same_width("attend's keys and values", k, v)
-    if heads % kv_heads:
-        raise ModelError(f"{heads} query heads cannot share {kv_heads} KV heads evenly")
+    _check_queries(q, head_size, shapes.heads(k, head_size), sinks)
+    shapes.same_width("attend's keys and values", k, v)
     return values.Attend(
         (q, k, v),
         q.width,
@@ -89,27 +145,155 @@ def attend(
         head_size**-0.5 if scale is None else real("scale", scale),
         min(whole("window", window, 0, 1 << 64), MAX_CONTEXT),
         real("softcap", softcap, 0),
+        bool(causal),
+        sinks,
     )
 
 
+def reattend(q: Value, earlier: Value, *, sinks: Tensor | None = None) -> Value:
+    """Attend as an `earlier` result of `attend` did, to its cache, with new queries."""
+    if not isinstance(earlier, values.Attend):
+        raise InputError(f"reattend needs a result of attend, not {earlier!r}")
+    _check_queries(q, earlier.head_size, earlier.kv_heads, sinks)
+    source = earlier.source or earlier
+    return replace(source, inputs=(q,), width=q.width, sinks=sinks, source=source)
+
+
+def conv(x: Value, weight: Tensor) -> Value:
+    """Convolve each column over the last few tokens. `weight` is (columns, taps), oldest first."""
+    taps = whole(f"the number of taps in {weight.name}", shapes.matrix(weight)[1], 1, MAX_TAPS)
+    shapes.expect(weight, (shapes.value(x).width, taps))
+    return values.Conv((x,), x.width, weight)
+
+
+def scan(
+    q: Value,
+    k: Value,
+    v: Value,
+    decay: Value,
+    head_size: int,
+    *,
+    beta: Value | None = None,
+    scale: float | None = None,
+) -> Value:
+    """A gated recurrence: S = exp(decay) * S + outer(k, v), and the result is scale * q @ S.
+
+    `decay` has a value for each head of v, and each has its own S. Value head h uses key head
+    h % key_heads. With `beta`, as wide as `decay`, v is first replaced by beta * (v - k @ S),
+    on the decayed S: the delta rule. `head_size` is that of q and k, and `scale` defaults to its
+    inverse root.
+    """
+    shapes.same_width("scan's queries and keys", q, k)
+    key_heads, heads = shapes.heads(k, head_size), shapes.value(decay).width
+    if heads % key_heads or shapes.value(v).width % heads:
+        raise ModelError(
+            f"scan has {shapes.width_of(decay)} decays, one for each value head; that must be a "
+            f"multiple of its {key_heads} key heads, and divide the values' {shapes.width_of(v)}"
+        )
+    shapes.heads(v, v.width // heads)
+    if beta is not None:
+        shapes.same_width("scan's decay and beta", decay, beta)
+    inputs = (q, k, v, decay) if beta is None else (q, k, v, decay, beta)
+    factor = head_size**-0.5 if scale is None else real("scale", scale)
+    return values.Scan(inputs, v.width, int(head_size), v.width // heads, factor)
+
+
+def split(x: Value, sizes: Sequence[int], *, heads: int = 1) -> tuple[Value, ...]:
+    """Cut x into parts of these widths. With `heads`, cut each head so, and join like parts."""
+    sizes = [whole("the size of a part", size, 1, MAX_WIDTH) for size in sizes]
+    period = sum(sizes)
+    if period * whole("heads", heads, 1, MAX_WIDTH) != shapes.value(x).width:
+        each = f"{heads} heads with " if heads > 1 else ""
+        raise ModelError(f"a width of {shapes.width_of(x)} is not {each}parts of {sizes}")
+    return tuple(
+        values.Slice((x,), size * int(heads), stop - size, size, period)
+        for size, stop in zip(sizes, accumulate(sizes), strict=True)
+    )
+
+
+def concat(parts: Sequence[Value], *, heads: int = 1) -> Value:
+    """Join the parts side by side, or with `heads`, head by head. It undoes `split`."""
+    if not isinstance(parts, Sequence) or not parts:
+        raise InputError(f"concat needs a list of values, not {parts!r}")
+    heads = whole("heads", heads, 1, MAX_WIDTH)
+    for part in parts:
+        if shapes.value(part).width % heads:
+            raise ModelError(f"a width of {shapes.width_of(part)} is not {heads} heads")
+    whole("the joined width", sum(part.width for part in parts), 1, MAX_WIDTH)
+    joined = parts[0]
+    for part in parts[1:]:
+        joined = values.Concat((joined, part), joined.width + part.width, heads)
+    return joined
+
+
 def activate(x: Value, function: Activation) -> Value:
-    """Apply silu, gelu, gelu_tanh, relu, tanh or sigmoid to each element."""
+    """Apply a function, such as silu, gelu or log, to each element."""
     if function not in get_args(Activation):
         known = ", ".join(get_args(Activation))
         raise InputError(f"the activation must be one of {known}, not {function!r}")
-    return values.Activate((x,), _value(x).width, function)
+    return values.Activate((x,), shapes.value(x).width, function)
 
 
-def add(a: Value, b: Value) -> Value:
-    return values.Add((a, b), _same_width("add's inputs", a, b))
+def softplus(x: Value) -> Value:
+    return activate(x, "softplus")
 
 
-def mul(a: Value, b: Value) -> Value:
-    return values.Mul((a, b), _same_width("mul's inputs", a, b))
+def exp(x: Value) -> Value:
+    return activate(x, "exp")
+
+
+def add(a: Value, b: Value | Tensor | float, *, head_size: int | None = None) -> Value:
+    """a + b. b may be a constant, or one wide, or with `head_size` have a value for each head."""
+    return _pairwise(values.Add, a, b, head_size)
+
+
+def mul(a: Value, b: Value | Tensor | float, *, head_size: int | None = None) -> Value:
+    """a * b, with b as in `add`."""
+    return _pairwise(values.Mul, a, b, head_size)
+
+
+def divide(a: Value, b: Value | Tensor | float, *, head_size: int | None = None) -> Value:
+    """a / b, with b as in `add`."""
+    return _pairwise(values.Divide, a, b, head_size)
 
 
 def scale(x: Value, factor: float) -> Value:
-    return values.Scale((x,), _value(x).width, real("factor", factor))
+    return values.Scale((x,), shapes.value(x).width, real("factor", factor))
+
+
+def clamp(x: Value, low: float | None = None, high: float | None = None) -> Value:
+    least = -math.inf if low is None else real("low", low)
+    most = math.inf if high is None else real("high", high, least)
+    return values.Clamp((x,), shapes.value(x).width, least, most)
+
+
+def softmax(x: Value) -> Value:
+    return values.Softmax((x,), shapes.value(x).width)
+
+
+def total(x: Value) -> Value:
+    """One wide: the sum of each token's row."""
+    return values.Sum((shapes.value(x),), 1)
+
+
+def top_k(scores: Value, k: int) -> Value:
+    """The indices of the k largest scores, best first. A tie goes to the lower index."""
+    among = whole("the number of scores", shapes.value(scores).width, 1, MAX_EXPERTS)
+    return values.TopK((scores,), whole("the number of experts used", k, 1, among))
+
+
+def take(x: Value, indices: Value) -> Value:
+    """The columns of x that `top_k` chose."""
+    chosen = shapes.choice(indices, shapes.value(x).width, "take was given a width of")
+    return values.Take((x, indices), chosen)
+
+
+def weighted_sum(blocks: Value, weights: Value) -> Value:
+    """Add up the blocks, as `linear` makes them from a stack, each times its weight."""
+    width, rest = divmod(shapes.value(blocks).width, shapes.value(weights).width)
+    if rest:
+        raise ModelError(f"a width of {shapes.width_of(blocks)} is not {weights.width} blocks")
+    return values.WeightedSum((blocks, weights), width)
 
 
 def custom(
@@ -129,7 +313,7 @@ def custom(
     if not callable(function):
         raise InputError(f"a custom op needs a function first, not {type(function).__name__}")
     whole("the number of a custom op's inputs", len(inputs), 1, MAX_CUSTOM_INPUTS)
-    widths = [_value(x).width for x in inputs]
+    widths = [shapes.value(x).width for x in inputs]
     width = whole("width", widths[0] if width is None else width, 1, MAX_WIDTH)
     arrays = [c.array() if isinstance(c, Tensor) else np.array(c, np.float32) for c in constants]
     for array in arrays:
@@ -151,47 +335,45 @@ def _address(function: Any) -> int:
     raise InputError(f"native must be a ctypes or cffi function, not {type(function).__name__}")
 
 
-def _value(x: Value) -> Value:
-    if not isinstance(x, Value):
-        raise InputError(f"expected a graph value, not {type(x).__name__}")
-    return x
+def _norm(
+    x: Value,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    size: int | None,
+    centre: bool,
+) -> Value:
+    width = shapes.value(x).width
+    if size is None:
+        by_heads = weight is not None and width % shapes.tensor(weight).shape[0] == 0
+        size = weight.shape[0] if weight is not None and by_heads else width
+    shapes.runs(x, size)
+    shapes.expect(weight, (size,))
+    shapes.expect(bias, (size,))
+    return values.Norm((x,), width, weight, real("eps", eps, 0), int(size), bias, centre)
 
 
-def _tensor(tensor: Tensor) -> Tensor:
-    if not isinstance(tensor, Tensor):
-        raise InputError(f"expected a Tensor from layer.tensor(), not {type(tensor).__name__}")
-    return tensor
+def _check_queries(q: Value, head_size: int, kv_heads: int, sinks: Tensor | None) -> None:
+    heads = shapes.heads(q, head_size)
+    if heads % kv_heads:
+        raise ModelError(f"{heads} query heads cannot share {kv_heads} KV heads evenly")
+    shapes.expect(sinks, (heads,))
 
 
-def _matrix(weight: Tensor) -> tuple[int, ...]:
-    if len(_tensor(weight).shape) != 2 or max(weight.shape) > MAX_WIDTH:
-        raise ModelError(
-            f"the tensor {weight.name} has shape {weight.shape}; expected a matrix of at most "
-            f"{MAX_WIDTH} rows and columns"
-        )
-    return weight.shape
-
-
-def _expect(tensor: Tensor, shape: tuple[int, ...]) -> None:
-    if _tensor(tensor).shape != shape:
-        raise ModelError(f"the tensor {tensor.name} has shape {tensor.shape}; expected {shape}")
-
-
-def _describe(x: Value) -> str:
-    source = x
-    while not isinstance(source, values.Linear | values.Embed):
-        source = source.inputs[0]
-    return f"{x.width} (from {source.weight.name})"
-
-
-def _same_width(what: str, a: Value, b: Value) -> int:
-    if _value(a).width != _value(b).width:
-        raise ModelError(f"{what} differ in width: {_describe(a)} and {_describe(b)}")
-    return a.width
-
-
-def _heads(x: Value, head_size: int) -> int:
-    heads, rest = divmod(_value(x).width, whole("head_size", head_size, 1, MAX_HEAD_SIZE))
-    if rest or heads > MAX_HEADS:
-        raise ModelError(f"a width of {_describe(x)} is not 1 to {MAX_HEADS} heads of {head_size}")
-    return heads
+def _pairwise(
+    kind: type[values.Pairwise], a: Value, b: Value | Tensor | float, head_size: int | None
+) -> Value:
+    """Other widths than these are refused, since they are more often a mistake than meant."""
+    name = kind.__name__.lower()
+    b = constant(b) if isinstance(b, Tensor | int | float | np.number) else shapes.value(b)
+    if head_size is not None:
+        if shapes.runs(a, head_size) != b.width:
+            raise ModelError(
+                f"{name} needs a value for each head of {head_size} in {shapes.width_of(a)}, "
+                f"not {shapes.width_of(b)}"
+            )
+    elif shapes.value(a).width == 1 < b.width and kind is not values.Divide:
+        a, b = b, a
+    elif b.width > 1:
+        shapes.same_width(f"{name}'s inputs", a, b)
+    return kind((a, b), a.width)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any, TypeVar, dataclass_transform
+from typing import Any, ClassVar, TypeVar, dataclass_transform
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,26 +26,123 @@ class Value:
 
     inputs: tuple["Value", ...]
     width: int
+    mixes_tokens: ClassVar[bool] = False  # whether a token's row depends on other tokens' rows
+
+    @property
+    def needs(self) -> tuple["Value", ...]:
+        """What must have run before this."""
+        return self.inputs
+
+    @property
+    def matrices(self) -> tuple[Tensor, ...]:
+        """The tensors that it reads in their own type."""
+        return ()
+
+    @property
+    def vectors(self) -> tuple[Tensor, ...]:
+        """The small tensors that it reads as float32."""
+        return ()
+
+    def describe(self) -> tuple[str, str]:
+        """The op's name in `nopal.plugin.ops`, and its settings."""
+        return type(self).__name__.lower(), ""
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} value, {self.width} wide>"
 
 
+def _present(*tensors: Tensor | None) -> tuple[Tensor, ...]:
+    return tuple(tensor for tensor in tensors if tensor is not None)
+
+
+@node
+class Constant(Value):
+    """The same row for every token."""
+
+    row: Floats
+    name: str  # of the tensor that it was read from, if any
+
+    def describe(self) -> tuple[str, str]:
+        return "constant", self.name or (f"{self.row[0]:g}" if self.width == 1 else "")
+
+
+@node
+class Position(Value):
+    """One wide: the token's place in its sequence, from 0."""
+
+
 @node
 class Embed(Value):
+    """A row of `weight`: the token's, or the one that a one-wide input names.
+
+    That index is cut to a whole number and held within the table. NaN counts as 0.
+    """
+
     weight: Tensor
+
+    @property
+    def matrices(self) -> tuple[Tensor, ...]:
+        return (self.weight,)
+
+    def describe(self) -> tuple[str, str]:
+        return "embed", f"{self.weight.name} {self.weight.type.name}"
 
 
 @node
 class Linear(Value):
+    """inputs[0] @ weight.T + bias.
+
+    With a TopK as its second input, `weight` is a stack (experts, rows, columns), `bias` is
+    (experts, rows), and the result is a block of `rows` for each index. The first input is then
+    one block of `columns` that all share, or one for each.
+    """
+
     weight: Tensor
     bias: Tensor | None
 
+    @property
+    def chosen(self) -> int:
+        """How many matrices of the stack a token uses; 0 for a plain matrix."""
+        return self.inputs[1].width if len(self.inputs) > 1 else 0
+
+    @property
+    def matrices(self) -> tuple[Tensor, ...]:
+        return (self.weight,)
+
+    @property
+    def vectors(self) -> tuple[Tensor, ...]:
+        return _present(self.bias)
+
+    def describe(self) -> tuple[str, str]:
+        bias = " + bias" if self.bias else ""
+        share = f", {self.chosen} of {self.weight.shape[0]}" if self.chosen else ""
+        return "linear", f"{self.weight.name} {self.weight.type.name}{bias}{share}"
+
 
 @node
-class RmsNorm(Value):
-    weight: Tensor
+class Norm(Value):
+    """In each run of `size` columns: x / sqrt(mean(x * x) + eps) * weight + bias.
+
+    With `centre`, the run's mean is first taken from x. `weight` and `bias` are `size` long.
+    """
+
+    weight: Tensor | None
     eps: float
+    size: int
+    bias: Tensor | None
+    centre: bool
+
+    @property
+    def vectors(self) -> tuple[Tensor, ...]:
+        return _present(self.weight, self.bias)
+
+    def describe(self) -> tuple[str, str]:
+        weight = self.weight.name if self.weight else f"in runs of {self.size}"
+        details = f"{weight}{' + bias' if self.bias else ''}, eps {self.eps:g}"
+        return "layer_norm" if self.centre else "rms_norm", details
+
+
+RmsNorm = Norm
 
 
 @node
@@ -53,37 +150,214 @@ class Rotate(Value):
     rope: Rope
     head_size: int
 
+    def describe(self) -> tuple[str, str]:
+        rope = self.rope
+        long = f", long factors after {rope.long_after}" if rope.long_frequencies else ""
+        turned = f"{rope.width} of {self.head_size} rotated"
+        return "rope", f"{rope.pairing}, {turned}, magnitude {rope.magnitude:g}{long}"
+
 
 @node
 class Attend(Value):
+    """Attention over the inputs q, k and v; or over q alone and the cache of `source`.
+
+    A query at i sees the keys j with |i - j| < window (all, if that is 0), and if it is causal
+    only those with j <= i. A head's sink is one more score in the softmax, neither scaled nor
+    capped, that has no value. A node with a `source` has that node's settings, but for its sinks.
+    """
+
     head_size: int
     scale: float
     window: int
     softcap: float
+    causal: bool = True
+    sinks: Tensor | None = None
+    source: "Attend | None" = None
+    mixes_tokens: ClassVar[bool] = True
+
+    @property
+    def keys_and_values(self) -> tuple[Value, ...]:
+        return (self.source or self).inputs[1:]
 
     @property
     def kv_heads(self) -> int:
-        return self.inputs[1].width // self.head_size
+        return self.keys_and_values[0].width // self.head_size
+
+    @property
+    def needs(self) -> tuple[Value, ...]:
+        return (self.source, *self.inputs) if self.source else self.inputs
+
+    @property
+    def vectors(self) -> tuple[Tensor, ...]:
+        return _present(self.sinks)
+
+    def describe(self) -> tuple[str, str]:
+        parts = [f"{self.width // self.head_size} heads, {self.kv_heads} KV heads"]
+        settings = {"scale": self.scale, "window": self.window, "softcap": self.softcap}
+        parts += [f"{name} {number:g}" for name, number in settings.items() if number]
+        parts += ["not causal"] * (not self.causal) + [sinks.name for sinks in self.vectors]
+        return "reattend" if self.source else "attend", ", ".join(parts)
+
+
+@node
+class Conv(Value):
+    """out[t, c] = sum over j of weight[c, j] * x[t - (taps - 1) + j, c]. Before 0, x is zero."""
+
+    weight: Tensor
+    mixes_tokens: ClassVar[bool] = True
+
+    @property
+    def taps(self) -> int:
+        return self.weight.shape[1]
+
+    @property
+    def vectors(self) -> tuple[Tensor, ...]:
+        return (self.weight,)
+
+    def describe(self) -> tuple[str, str]:
+        return "conv", f"{self.weight.name}, {self.taps} taps"
+
+
+@node
+class Scan(Value):
+    """A recurrence over the inputs q, k, v, decay and, for the delta rule, beta.
+
+    Each value head has a state S, (key_size, value_size), that starts at zero, and one decay and
+    beta. Value head h uses the queries and keys of head h % key_heads. For each token:
+
+        S = S * exp(decay)
+        v = beta * (v - k @ S)    # the delta rule only
+        S = S + outer(k, v)
+        out = scale * (q @ S)
+    """
+
+    key_size: int
+    value_size: int
+    scale: float
+    mixes_tokens: ClassVar[bool] = True
+
+    @property
+    def key_heads(self) -> int:
+        return self.inputs[1].width // self.key_size
+
+    @property
+    def value_heads(self) -> int:
+        return self.width // self.value_size
+
+    @property
+    def delta(self) -> bool:
+        return len(self.inputs) == 5
+
+    def describe(self) -> tuple[str, str]:
+        heads = f"{self.value_heads} states of {self.key_size} by {self.value_size}"
+        rule = ", delta rule" if self.delta else ""
+        return "scan", f"{heads}, {self.key_heads} key heads, scale {self.scale:g}{rule}"
+
+
+@node
+class Slice(Value):
+    """Columns start to start + size of each run of `period` columns."""
+
+    start: int
+    size: int
+    period: int
+
+    def describe(self) -> tuple[str, str]:
+        return "split", f"columns {self.start} to {self.start + self.size} of each {self.period}"
+
+
+@node
+class Concat(Value):
+    """Two inputs, each cut into `heads` runs: a run of the first, one of the second, and so on."""
+
+    heads: int
+
+    def describe(self) -> tuple[str, str]:
+        return "concat", f"{self.heads} heads" if self.heads > 1 else ""
 
 
 @node
 class Activate(Value):
     function: str
 
+    def describe(self) -> tuple[str, str]:
+        return "activate", self.function
+
 
 @node
-class Add(Value):
+class Pairwise(Value):
+    """The second input may be narrower: each of its n values then serves width / n columns."""
+
+
+@node
+class Add(Pairwise):
     pass
 
 
 @node
-class Mul(Value):
+class Mul(Pairwise):
+    pass
+
+
+@node
+class Divide(Pairwise):
     pass
 
 
 @node
 class Scale(Value):
     factor: float
+
+    def describe(self) -> tuple[str, str]:
+        return "scale", f"{self.factor:g}"
+
+
+@node
+class Clamp(Value):
+    """Either limit may be infinite. NaN stays NaN."""
+
+    low: float
+    high: float
+
+    def describe(self) -> tuple[str, str]:
+        return "clamp", f"{self.low:g} to {self.high:g}"
+
+
+@node
+class Softmax(Value):
+    """Over the whole row."""
+
+
+@node
+class Sum(Value):
+    """One wide: the sum of the row."""
+
+    def describe(self) -> tuple[str, str]:
+        return "total", ""
+
+
+@node
+class TopK(Value):
+    """The columns of the `width` largest scores, as floats: best first, ties to the lower one.
+
+    NaN ranks as minus infinity, so the indices are always distinct and within the row.
+    """
+
+    def describe(self) -> tuple[str, str]:
+        return "top_k", f"{self.width} of {self.inputs[0].width}"
+
+
+@node
+class Take(Value):
+    """The columns of the first input that the second, a TopK over as many, names."""
+
+
+@node
+class WeightedSum(Value):
+    """The first input is k blocks of `width`, and the second their k weights."""
+
+    def describe(self) -> tuple[str, str]:
+        return "weighted_sum", ""
 
 
 @node
@@ -94,9 +368,12 @@ class Custom(Value):
     native: object  # what `address` came from, kept so that its library stays loaded
     origin: str  # the plugin and hook, for messages
 
+    def describe(self) -> tuple[str, str]:
+        return "custom", f"{'C' if self.address else 'numpy'}, from {self.origin}"
+
 
 def ordered(outputs: Iterable[Value]) -> list[Value]:
-    """Every value that the outputs need, each after its inputs."""
+    """Every value that the outputs need, each after those that it needs."""
     order: dict[Value, None] = {}
     stack = [(value, False) for value in reversed(list(outputs))]
     while stack:
@@ -105,5 +382,5 @@ def ordered(outputs: Iterable[Value]) -> list[Value]:
             order[value] = None
         elif value not in order:
             stack.append((value, True))
-            stack.extend((source, False) for source in reversed(value.inputs))
+            stack.extend((source, False) for source in reversed(value.needs))
     return list(order)

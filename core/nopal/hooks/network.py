@@ -11,23 +11,34 @@ from nopal.graph.values import Value
 from nopal.hooks.manager import Hooks
 from nopal.hooks.scopes import Build, Layer, Scope, Stage
 
+_POOLINGS = {1: "mean", 2: "cls", 3: "last"}
+
 
 @dataclass(frozen=True)
 class Network:
     """A graph. `stages` names the values that passed between hooks, in the order they are made.
 
     `used` holds the rows that the hooks asked for, of each tensor that they did not ignore.
+    An encoder's `logits` are its hidden states. `pooling` is "mean", "cls" or "last" if the file
+    says how a text's hidden states become one vector.
     """
 
     config: Config
     logits: Value
     stages: Mapping[Stage, Value]
     used: Mapping[str, Set[range]] = field(default_factory=dict)
+    pooling: str | None = None
+
+    @property
+    def encoder(self) -> bool:
+        return self.config.encoder
 
     @property
     def hidden(self) -> Value:
         """The final hidden state: what the output head is applied to."""
         value = self.logits
+        if self.encoder:
+            return value
         while value.inputs and not isinstance(value, values.Linear):
             value = value.inputs[0]
         return value.inputs[0] if value.inputs else value
@@ -47,13 +58,20 @@ def build_network(file: ModelFile, hooks: Hooks) -> Network:
     logits = model._answer("logits", x=x, model=model)
     _check_all_used(build, hooks)
     for value in values.ordered([logits]):
-        if isinstance(value, values.Embed) and value.weight.shape[0] < config.vocab:
+        if isinstance(value, values.Attend) and not (value.causal or config.encoder):
+            raise ModelError("attention with causal=False needs a Config with encoder=True")
+        if (
+            isinstance(value, values.Embed)
+            and not value.inputs
+            and value.weight.shape[0] < config.vocab
+        ):
             raise ModelError(
                 f"the tensor {value.weight.name} has {value.weight.shape[0]} rows, but the "
                 f"vocabulary has {config.vocab} tokens"
             )
     used = {name: rows for name, rows in build.used.items() if name not in build.ignored}
-    return Network(config, logits, build.stages, used)
+    pooling = _POOLINGS.get(file.get("{arch}.pooling_type", int, 0))
+    return Network(config, logits, build.stages, used, pooling)
 
 
 def _check_all_used(build: Build, hooks: Hooks) -> None:
