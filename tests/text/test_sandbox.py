@@ -4,7 +4,7 @@ import pytest
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from nopal.errors import ModelError
-from nopal.text import budget
+from nopal.text.jinja import budget
 from nopal.text.jinja.sandbox import Template
 
 MESSAGES = [{"role": "user", "content": " a b\nc "}, {"role": "assistant", "content": "<D>"}]
