@@ -9,8 +9,8 @@ from dataclasses import dataclass
 
 import openai
 
-from nopal.server.app import Settings
 from nopal.server.runner import Server, listen
+from nopal.server.settings import Settings
 
 
 @dataclass
@@ -47,8 +47,8 @@ class Address:
 
 
 @contextmanager
-def serving(model, **settings):
-    server = Server(model, Settings(name="tiny", **settings))
+def serving(model, adapters=None, **settings):
+    server = Server(model, Settings(name="tiny", **settings), adapters)
     with listen("127.0.0.1", 0) as listener:
         thread = threading.Thread(target=server.run, args=([listener],))
         thread.start()

@@ -10,6 +10,21 @@ from nopal.cli.options import model_options, open_model
 from nopal.errors import NopalError
 
 
+def _adapters(_: click.Context, __: click.Parameter, given: tuple[str, ...]) -> dict[str, str]:
+    adapters: dict[str, str] = {}
+    for text in given:
+        name, equals, path = text.partition("=")
+        if not equals or Path(text).exists():  # trainers name folders like lr=1e-4
+            name, path = Path(text).resolve().name if text in (".", "..") else Path(text).name, text
+            name = name[:-5] if name.lower().endswith(".gguf") else name
+        if not name or not path:
+            raise click.BadParameter(f"{text!r} is neither PATH nor NAME=PATH")
+        if name in adapters:
+            raise click.BadParameter(f"two adapters are named {name!r}; give each as NAME=PATH")
+        adapters[name] = path
+    return adapters
+
+
 @click.command()
 @click.argument("model")
 @click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
@@ -33,9 +48,9 @@ from nopal.errors import NopalError
 @click.option(
     "--sessions",
     type=click.IntRange(1, 1024),
-    default=4,
+    default=16,
     show_default=True,
-    help="KV caches to keep, which is also how many requests run at once.",
+    help="Requests that run at once.",
 )
 @click.option(
     "--queue",
@@ -52,6 +67,23 @@ from nopal.errors import NopalError
     metavar="BYTES",
     help="A larger request gets 413.",
 )
+@click.option(
+    "--client-timeout",
+    type=click.IntRange(1, 86400),
+    default=60,
+    show_default=True,
+    metavar="SECONDS",
+    help="How long a client may take to send its request, or leave its response unread.",
+)
+@click.option(
+    "--lora",
+    "adapters",
+    multiple=True,
+    metavar="[NAME=]PATH",
+    callback=_adapters,
+    help="Also serve the model with this adapter, to requests whose model is NAME. "
+    "May be repeated.  [default NAME: the path's stem]",
+)
 @model_options
 def serve(
     model: str,
@@ -62,12 +94,14 @@ def serve(
     sessions: int,
     queue: int,
     max_body: int,
+    client_timeout: int,
+    adapters: dict[str, str],
     **options: Any,
 ) -> None:
     """Serve a model over OpenAI's HTTP API."""
     try:
-        from nopal.server.app import Settings
         from nopal.server.runner import Server, listen
+        from nopal.server.settings import Settings
     except ModuleNotFoundError as error:
         raise NopalError(
             f"the server needs {error.name}, which is in Nopal's optional extra `server`: "
@@ -84,15 +118,21 @@ def serve(
         sessions=sessions,
         queue=queue,
         max_body=max_body,
+        client_timeout=client_timeout,
     )
+    if settings.name in adapters:
+        message = f"{settings.name!r} is the model's own name; give the adapter as NAME=PATH"
+        raise click.BadParameter(message, param_hint="--lora")
     # Listen first: a port that is taken should not cost a download.
     with listen(host, port) as listener, open_model(model, **options) as loaded:
-        server = Server(loaded, settings)
+        adapted = {name: loaded.with_lora(path) for name, path in adapters.items()}  # type: ignore[attr-defined, unused-ignore]
+        server = Server(loaded, settings, adapted)
         # uvicorn takes over this handler, and after its shutdown sends the signal on to it.
         signal.signal(signal.SIGTERM, server.handle_exit)
         address, port = listener.getsockname()[:2]
         if api_key is None and not address.startswith("127.") and address != "::1":
             click.echo("Anyone who can reach this port can use it; see --api-key.", err=True)
         shown = f"[{address}]" if ":" in address else address
-        click.echo(f"Serving {settings.name} at http://{shown}:{port}/v1", err=True)
+        names = ", ".join([settings.name, *adapters])
+        click.echo(f"Serving {names} at http://{shown}:{port}/v1", err=True)
         server.run([listener])

@@ -8,6 +8,7 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from nopal.server.failures import Failure
+from nopal.server.wire import refusal
 
 
 class Gate:
@@ -23,7 +24,7 @@ class Gate:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         failure = self._check(scope) if scope["type"] == "http" else None
-        await (failure.response() if failure else self._app)(scope, receive, send)
+        await (refusal(failure) if failure else self._app)(scope, receive, send)
 
     def _check(self, scope: Scope) -> Failure | None:
         headers = Headers(scope=scope)

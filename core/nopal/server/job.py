@@ -1,91 +1,118 @@
-"""Run one request's work, for only as long as its client and the server want it."""
+"""Run one request, from its upload on, for only as long as its client and the server want it."""
 
 import asyncio
-import json
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable
 from typing import Any
 
+from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from nopal.server.failures import Failure, json_response
-
-_HEADERS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
-    (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),
-]
-
-
-class Events:
-    """Server-sent events. Until they start, a failure can still have its own status."""
-
-    def __init__(self, send: Send) -> None:
-        self._send = send
-        self.started = False
-
-    async def start(self) -> None:
-        if not self.started:
-            self.started = True
-            await self._send({"type": "http.response.start", "status": 200, "headers": _HEADERS})
-
-    async def data(self, body: Any) -> None:
-        await self.write(f"data: {json.dumps(body, separators=(',', ':'))}")
-
-    async def write(self, line: str, more: bool = True) -> None:
-        body = f"{line}\n\n".encode()
-        await self._send({"type": "http.response.body", "body": body, "more_body": more})
+from nopal.server.admission import Ticket
+from nopal.server.calls import Call, discard
+from nopal.server.encoding import Json
+from nopal.server.failures import Failure
+from nopal.server.requests import decoded
+from nopal.server.settings import Settings
+from nopal.server.shapes import Shape
+from nopal.server.wire import Wire, refusal
 
 
 class Job(Response):
-    """The work either sends events, or returns the body of the response."""
-
     def __init__(
         self,
-        work: Callable[[Events], Coroutine[Any, Any, Any]],
+        prepare: Callable[[Any], Call],
+        ticket: Ticket,
         stopping: asyncio.Event,
-        keep_alive: float,
+        settings: Settings,
     ) -> None:
         super().__init__()
-        self._work = work
+        self._prepare = prepare
+        self._ticket = ticket
         self._stopping = stopping
-        self._keep_alive = keep_alive
+        self._settings = settings
+        self._uploaded = asyncio.Event()
+        self._stream: Shape | None = None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        events = Events(send)
-        work = asyncio.create_task(self._work(events))
-        left = asyncio.create_task(_disconnect(receive))
-        tasks = [work, left, asyncio.create_task(self._stopping.wait())]
-        beat = asyncio.create_task(self._beat(events))
         try:
-            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            await _race(self._serve(scope, receive, send), self._disconnect(receive))
         finally:
-            for task in (*tasks, beat):
-                task.cancel()
-            await asyncio.gather(*tasks, beat, return_exceptions=True)
-        if left in done:
-            return
+            self._ticket.leave()
+
+    async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
+        wire, body, failure = Wire(send, self._ticket), None, None
         try:
-            if work not in done:
-                raise Failure(503, "the server is shutting down", "shutting_down")
-            response = json_response(work.result())
+            work = self._work(Request(scope, receive), wire)
+            body = await _race(work, self._shutdown(), self._beat(wire))
         except Exception as error:
             failure = Failure.of(error)
-            response = failure.response()
-            if events.started:
-                await events.data(failure.body)
-        if events.started:
-            await events.write("data: [DONE]", more=False)
+            error.__traceback__ = None  # or a cycle through these frames would keep the body
+        self._ticket.pause()
+        if self._stream and wire.started:
+            await wire.events([self._stream.failure(failure)] if failure else [])
+            await wire.line(self._stream.last_line, more=False)
+        elif failure:
+            await refusal(failure)(scope, receive, send)
         else:
-            await response(scope, receive, send)
+            assert body is not None
+            await wire.respond(body)
 
-    async def _beat(self, events: Events) -> None:
+    async def _work(self, request: Request, wire: Wire) -> Json | None:
+        data = await self._upload(request)
+        self._uploaded.set()
+        call = await asyncio.to_thread(lambda: self._prepare(decoded(data)))
+        data.clear()
+        self._stream = call.stream
+        await self._ticket.enter()
+        return await call.run(wire.events if call.stream else discard)
+
+    async def _upload(self, request: Request) -> bytearray:
+        limit, seconds = self._settings.max_body, self._settings.client_timeout
+        data = bytearray()
+        try:
+            _check_size(int(request.headers.get("content-length", 0)), limit)
+            async with asyncio.timeout(seconds):
+                async for chunk in request.stream():
+                    _check_size(len(data) + len(chunk), limit)
+                    self._ticket.hold(len(data) + len(chunk))
+                    data += chunk
+            return data
+        except BaseException as error:
+            data.clear()  # now, not when the traceback is collected
+            if isinstance(error, TimeoutError | ClientDisconnect):
+                message = f"the request body did not arrive within {seconds:g} seconds"
+                raise Failure(408, message, "request_timeout") from None
+            raise
+
+    async def _disconnect(self, receive: Receive) -> None:
+        await self._uploaded.wait()
+        while (await receive())["type"] != "http.disconnect":
+            pass
+
+    async def _shutdown(self) -> None:
+        await self._stopping.wait()
+        raise Failure(503, "the server is shutting down", "shutting_down")
+
+    async def _beat(self, wire: Wire) -> None:
         while True:
-            await asyncio.sleep(self._keep_alive)
-            if events.started:
-                await events.write(": keep-alive")
+            await asyncio.sleep(self._settings.keep_alive)
+            if wire.started:
+                await wire.line(": keep-alive\n\n")
 
 
-async def _disconnect(receive: Receive) -> None:
-    while (await receive())["type"] != "http.disconnect":
-        pass
+def _check_size(size: int, limit: int) -> None:
+    if size > limit:
+        raise Failure(413, f"the request body is over {limit} bytes", "request_too_large")
+
+
+async def _race(*runners: Any) -> Any:
+    """The outcome of the coroutine that ends first, once the others have been cancelled."""
+    tasks = [asyncio.create_task(runner) for runner in runners]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+    return next(task for task in tasks if task in done).result()

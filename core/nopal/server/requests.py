@@ -1,58 +1,60 @@
-"""The request bodies. A field that is not listed here is refused, unless it is null."""
+"""The request bodies, and the library's options for each. An unknown field is refused."""
 
 import json
+from functools import lru_cache
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
-from starlette.requests import ClientDisconnect, Request
 
-from nopal.server.failures import Failure
+import nopal
+from nopal.server.dialects import translated
+from nopal.server.encoding import Json
+from nopal.server.failures import Failure, unsupported
 
 MAX_CHOICES = 128
 MAX_INPUTS = 2048
 
 
-class _Strict(BaseModel):
+def decoded(data: bytes | bytearray) -> Any:
+    try:
+        return json.loads(data)
+    except (ValueError, RecursionError) as error:
+        raise Failure(400, f"the request body is not JSON: {error}") from None
+
+
+class Strict(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True)
 
 
-class Body(_Strict):
-    model: str = ""  # any name will do
-    user: str = ""
+class Body(Strict):
+    model: str = ""
+    num_ctx: int = 0  # the context that the client counts on
 
     @classmethod
-    async def read(cls, request: Request, limit: int) -> Self:
-        too_large = Failure(413, f"the request body is over {limit} bytes", "request_too_large")
-        if int(request.headers.get("content-length", 0)) > limit:
-            raise too_large
-        data = bytearray()
-        try:
-            async for chunk in request.stream():
-                data += chunk
-                if len(data) > limit:
-                    raise too_large
-            fields = json.loads(data)
-        except (ValueError, RecursionError, ClientDisconnect) as error:
-            raise Failure(400, f"the request body is not JSON: {error}") from None
+    def of(cls, fields: Any) -> Self:
         if not isinstance(fields, dict):
             raise Failure(400, "the request body must be a JSON object")
+        given = translated(fields)
+        for name in given:  # pydantic would list them all, and there may be a million
+            if name not in cls.model_fields:
+                raise unsupported(name)
         try:
-            return cls.model_validate({k: v for k, v in fields.items() if v is not None})
+            return cls.model_validate(given)
         except ValidationError as error:
             first = error.errors(include_input=False)[0]
             name = ".".join(map(str, first["loc"]))
             if first["type"] == "extra_forbidden":
-                message = f"{name} is not supported"
-                raise Failure(400, message, "unsupported_parameter", name) from None
+                raise unsupported(name) from None
             raise Failure(400, f"{name}: {first['msg']}", param=name) from None
 
 
-class StreamOptions(_Strict):
+class StreamOptions(Strict):
     include_usage: bool | None = None
-    include_obfuscation: Literal[False] | None = None
+    include_obfuscation: bool | None = None
+    continuous_usage_stats: Literal[False] | None = None
 
 
-class _Sampling(_Strict):
+class _Sampling(Strict):
     """Passed to the library under the same names, which checks them."""
 
     max_tokens: Any = None
@@ -71,77 +73,113 @@ class _Sampling(_Strict):
 
 class Generating(Body, _Sampling):
     n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1
+    best_of: int | None = None
     seed: Annotated[int, Field(ge=-(1 << 63), lt=1 << 64)] = -1
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
+    ignore_eos: bool = False
 
-    def options(self, choice: int) -> dict[str, Any]:
+    def seed_of(self, choice: int) -> int | None:
+        return None if self.seed == -1 else (self.seed + choice) % (1 << 64)
+
+    def options(self, model: nopal.Model) -> Json:
+        """All but the seed."""
+        if self.best_of not in (None, 1, self.n):
+            raise unsupported("best_of", ", except as the same number as n")
         options = {name: getattr(self, name) for name in _Sampling.model_fields}
-        if self.seed != -1:
-            options["seed"] = (self.seed + choice) % (1 << 64)
-        return options
+        if self.max_tokens in (-1, -2):
+            options["max_tokens"] = None
+        if self.top_k == -1:
+            options["top_k"] = 0
+        if self.repeat_last_n == -1:
+            options["repeat_last_n"] = model.context
+        stops = self.stop if isinstance(self.stop, list) else [self.stop]
+        options["stop"] = [stop for stop in stops if stop not in ("", None)]
+        biases = _paired(self.logit_bias) if isinstance(self.logit_bias, list) else self.logit_bias
+        if self.ignore_eos and isinstance(biases, dict | None):
+            biases = (biases or {}) | dict.fromkeys(_controls(model.tokenizer), float("-inf"))
+        return options | {"logit_bias": biases}
 
 
-class Chat(Generating):
-    messages: Any
-    max_completion_tokens: Annotated[int, Field(ge=0)] | None = None
+class Conversing(Generating):
     tools: Any = None
     tool_choice: Any = None
     parallel_tool_calls: bool = True
-    logprobs: bool = False
-    top_logprobs: Annotated[int, Field(ge=0, le=20)] = 0
-    # These ask for what happens anyway, or only label the request.
-    store: Literal[False] = False
-    modalities: list[Literal["text"]] = []
-    service_tier: Literal["auto", "default"] = "auto"
-    metadata: dict[str, str] = {}
-    prompt_cache_key: str = ""
-    safety_identifier: str = ""
 
-    def options(self, choice: int) -> dict[str, Any]:
-        limit = self.max_completion_tokens
-        if limit is not None and self.max_tokens not in (None, limit):
-            raise Failure(400, "max_tokens and max_completion_tokens differ", param="max_tokens")
-        if self.top_logprobs and not self.logprobs:
-            raise Failure(400, "top_logprobs needs logprobs to be true", param="top_logprobs")
-        options = super().options(choice)
-        if limit is not None:
-            options["max_tokens"] = limit
-        return options | {
+    def options(self, model: nopal.Model) -> Json:
+        return super().options(model) | {
             "tools": self.tools,
             "tool_choice": self.tool_choice,
             "parallel_tool_calls": self.parallel_tool_calls,
-            "logprobs": self.top_logprobs if self.logprobs else None,
         }
+
+
+class Chat(Conversing):
+    messages: Any
+    logprobs: bool = False
+    top_logprobs: Annotated[int, Field(ge=0, le=20)] = 0
+    # These ask for what happens anyway.
+    store: Literal[False] = False
+    echo: Literal[False] = False
+    add_special_tokens: Literal[False] = False
+
+    def options(self, model: nopal.Model) -> Json:
+        if self.top_logprobs and not self.logprobs:
+            raise Failure(400, "top_logprobs needs logprobs to be true", param="top_logprobs")
+        return super().options(model) | {"logprobs": self.top_logprobs if self.logprobs else None}
 
 
 class Completion(Generating):
     prompt: Any
     max_tokens: Any = 16
     logprobs: Annotated[int, Field(ge=0, le=20)] | None = None
+    echo: bool = False
     special: bool = False
-    echo: Literal[False] = False
-    best_of: Literal[1] = 1
-    suffix: Literal[""] = ""
+    add_special_tokens: bool = True
 
-    def options(self, choice: int) -> dict[str, Any]:
-        return super().options(choice) | {"logprobs": self.logprobs, "special": self.special}
+    def options(self, model: nopal.Model) -> Json:
+        return super().options(model) | {"logprobs": self.logprobs}
+
+    def ids(self, model: nopal.Model, prompt: str | list[int]) -> list[int]:
+        if not isinstance(prompt, str):
+            return prompt
+        bos = None if self.add_special_tokens else False
+        return model.tokenizer.encode(prompt, bos=bos, special=self.special)
 
 
 class Embedding(Body):
     input: Any
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: int | None = None
-    pooling: Literal["mean", "last"] = "mean"
+    pooling: str | None = None
+    normalize: bool = True
+    add_special_tokens: Literal[True] = True
 
 
 def batch(value: Any, name: str, limit: int) -> list[str | list[int]]:
     """A field that holds one text, one list of ids, or a list of either."""
     single = not isinstance(value, list) or (value and not isinstance(value[0], str | list))
     items = [value] if single else value
-    if not 1 <= len(items) <= limit or not all(isinstance(item, str | list) for item in items):
+    if not 1 <= len(items) <= limit or (single and not isinstance(value, str | list)):
         message = (
             f"{name} must be a string, a list of token ids, or a list of 1 to {limit} of those"
         )
         raise Failure(400, message, param=name)
+    for index, item in enumerate(items):
+        if not isinstance(item, str | list):
+            place = f"{name}[{index}]"
+            raise Failure(400, f"{place} must be a string or a list of token ids", param=place)
     return list(items)
+
+
+def _paired(pairs: list[Any]) -> dict[int, Any]:
+    """Biases as [id, bias], where a bias of false forbids the token."""
+    if not all(isinstance(p, list) and len(p) == 2 and isinstance(p[0], int) for p in pairs):
+        raise Failure(400, "logit_bias as a list holds [token id, bias] pairs", param="logit_bias")
+    return {token: float("-inf") if bias is False else bias for token, bias in pairs}
+
+
+@lru_cache(maxsize=1)
+def _controls(tokenizer: nopal.Tokenizer) -> list[int]:
+    ids = range(tokenizer.vocab_size)
+    return [id for id in ids if tokenizer.is_control(id) or id == tokenizer.eos_id]

@@ -2,11 +2,16 @@
 
 import asyncio
 import socket
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 
 import uvicorn
 
 import nopal
-from nopal.server.app import Service, Settings
+from nopal.server.app import Service
+from nopal.server.choices import WIDTH
+from nopal.server.connection import watched
+from nopal.server.settings import Settings
 
 GRACE_SECONDS = 2  # for the requests in progress when a signal comes
 
@@ -22,11 +27,19 @@ def listen(host: str, port: int) -> socket.socket:
 
 
 class Server(uvicorn.Server):
-    def __init__(self, model: nopal.Model, settings: Settings) -> None:
-        self._service = Service(model, settings)
+    def __init__(
+        self,
+        model: nopal.Model,
+        settings: Settings,
+        adapters: Mapping[str, nopal.Model] | None = None,
+    ) -> None:
+        self._service = Service(model, settings, adapters)
+        # Started as needed. Long embeddings and scores must leave some for other requests.
+        self._workers = ThreadPoolExecutor(settings.sessions * WIDTH + 4, "nopal-request")
         super().__init__(
             uvicorn.Config(
                 self._service.app,
+                http=watched(settings),
                 lifespan="off",
                 ws="none",
                 log_level="warning",
@@ -35,6 +48,17 @@ class Server(uvicorn.Server):
             )
         )
 
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        asyncio.get_running_loop().set_default_executor(self._workers)
+        await super().startup(sockets)
+
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        asyncio.get_running_loop().call_later(GRACE_SECONDS, self._service.stopping.set)
+        loop = asyncio.get_running_loop()
+        loop.call_later(GRACE_SECONDS, self._service.stopping.set)
+        loop.call_later(GRACE_SECONDS + 1, self._drop_connections)
         await super().shutdown(sockets)
+
+    def _drop_connections(self) -> None:
+        """Those that remain have not read their 503."""
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()
