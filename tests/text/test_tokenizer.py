@@ -134,7 +134,7 @@ def test_an_unknown_pre_tokenizer_is_named_and_can_be_overridden_or_supplied(wri
 @pytest.mark.parametrize(
     ("keys", "cause"),
     [
-        (tiny_spm(model="bert"), "'bert'"),
+        (tiny_spm(model="rwkv"), "'rwkv'"),
         (tiny_spm(tokens=None), "tokens"),
         (tiny_spm(tokens=[1, 2]), "array of strings"),
         (tiny_spm(tokens=["a" * 2000]), "2000 characters"),
@@ -147,7 +147,6 @@ def test_an_unknown_pre_tokenizer_is_named_and_can_be_overridden_or_supplied(wri
         (tiny_spm(eos_token_id=512), "eos_token_id is 512"),
         (tiny_spm(bos_token_id="1"), "bos_token_id"),
         (tiny_spm(add_bos_token="yes"), "add_bos_token"),
-        (tiny_bpe(pre=None), "pre is missing"),
         (tiny_bpe(merges=None), "merges"),
         *((tiny_bpe(merges=[bad]), "merges") for bad in ("Hi", "x y", "H i !", " Hi", "who le")),
     ],

@@ -15,6 +15,7 @@ from nopal.cli.options import file_options, find_model
 @click.option("-f", "--file", metavar="FILE", help="Read the text from a file; - is stdin.")
 @click.option("--special", is_flag=True, help="Read control tokens in the text.")
 @click.option("--bos/--no-bos", default=None, help="Start with BOS.  [default: as the file says]")
+@click.option("--eos/--no-eos", default=None, help="End with EOS.  [default: as the file says]")
 @click.option("--ids", "ids_only", is_flag=True, help="Print the ids alone, on one line.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 @file_options
@@ -24,6 +25,7 @@ def tokenize(
     file: str | None,
     special: bool,
     bos: bool | None,
+    eos: bool | None,
     ids_only: bool,
     as_json: bool,
     **options: Any,
@@ -38,7 +40,7 @@ def tokenize(
         raise click.UsageError("give the text as an argument, with -f or on a pipe")
     text = inputs.read_file(file or "-") if text is None else inputs.argument(text, "the text")
     tokenizer = nopal.load_tokenizer(find_model(model), **options)
-    ids = tokenizer.encode(text, bos=bos, special=special)
+    ids = tokenizer.encode(text, bos=bos, eos=eos, special=special)
     if ids_only:
         terminal.show(str(ids) if as_json else " ".join(map(str, ids)))
         return

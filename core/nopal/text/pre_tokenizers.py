@@ -1,9 +1,10 @@
 """How byte-level BPE cuts text into words, for each value of `tokenizer.ggml.pre`."""
 
+import warnings
 from dataclasses import dataclass
 from typing import Literal
 
-from nopal.errors import ModelError
+from nopal.errors import ModelError, NopalWarning
 from nopal.files import ModelFile
 
 
@@ -49,28 +50,86 @@ def _cased(suffix: str, digits: str) -> str:
     return rf"{words}|{digits}|{_SYMBOLS}[\r\n/]*|{_SPACES}"
 
 
-_GPT2 = rf"'s|'t|'re|'ve|'m|'ll|'d| ?\p{{L}}+| ?\p{{N}}+|{_SYMBOLS}|\s+(?!\S)|\s+"
-_GPT4 = rf"{_CONTRACTION}|{_LEAD}\p{{L}}+|\p{{N}}{{1,3}}|{_SYMBOLS}[\r\n]*|{_SPACES}"
+def _gpt4(digits: str, letters: str = r"\p{L}", symbols: str = _SYMBOLS) -> str:
+    return rf"{_CONTRACTION}|{_LEAD}{letters}+|{digits}|{symbols}[\r\n]*|{_SPACES}"
 
-KNOWN = {
-    **dict.fromkeys(
-        ("llama-bpe", "llama3", "llama-v3"), PreTokenizer(_GPT4, ignore_merges=True, bos=True)
+
+_DIGIT, _DIGITS = r"\p{N}", r"\p{N}{1,3}"
+_GPT2 = rf"'s|'t|'re|'ve|'m|'ll|'d| ?\p{{L}}+| ?\p{{N}}+|{_SYMBOLS}|\s+(?!\S)|\s+"
+_BLOOM = r" ?[^(\s|.,!?…。，、।۔،)]+"
+_EASTERN = "[\u4e00-\u9fa5\u0800-\u4e00\uac00-\ud7ff]+"
+# Letters that have a case, less the blocks that DeepSeek's own list leaves out.
+_CASED_LETTERS = (
+    r"\s?[\p{Lu}\p{Ll}\p{Lt}&&[^\x{560}\x{588}\x{10C7}-\x{10FF}\x{1C80}-\x{1C8A}\x{2D00}-\x{2D2D}"
+    r"\x{A790}-\x{AB6F}\x{10570}-\x{105BC}\x{16E40}-\x{1DFFF}]]+"
+)
+_DEEPSEEK3 = (
+    r"""[!"#$%&'()*+,\-./:;<=>?@\[\\\]^_`{|}~][A-Za-z]+"""
+    rf"|[^\r\n\p{{L}}\p{{P}}\p{{S}}]?[\p{{L}}\p{{M}}]+| ?[\p{{P}}\p{{S}}]+[\r\n]*|{_SPACES}"
+)
+
+# The names are llama.cpp's. Of those in a row, conversion writes the first.
+_TABLE = {
+    "llama-bpe llama3 llama-v3 falcon3 falcon-h1 lfm2 midm-2.0": PreTokenizer(
+        _gpt4(_DIGITS), ignore_merges=True, bos=True
     ),
-    **dict.fromkeys(("dbrx", "smaug-bpe"), PreTokenizer(_GPT4)),
-    "gpt-2": PreTokenizer(_GPT2),
-    "smollm": PreTokenizer(r"\p{N}", _GPT2),
-    "tekken": PreTokenizer(_cased("", r"\p{N}"), ignore_merges=True, bos=True),
-    "gpt-4o": PreTokenizer(_cased(f"{_CONTRACTION}?", r"\p{N}{1,3}")),
+    "dbrx smaug-bpe chatglm-bpe": PreTokenizer(_gpt4(_DIGITS)),
+    "glm4": PreTokenizer(_gpt4(_DIGITS), ignore_merges=True),
+    "qwen2 deepseek-r1-qwen": PreTokenizer(_gpt4(_DIGIT), normalize="NFC"),
+    "stablelm2 megrez hunyuan kormo solar-open": PreTokenizer(_gpt4(_DIGIT)),
+    "qwen35": PreTokenizer(_gpt4(_DIGIT, r"[\p{L}\p{M}]", r" ?[^\s\p{L}\p{M}\p{N}]+")),
+    "seed-coder": PreTokenizer(
+        rf"{_CONTRACTION}|{_LEAD}\p{{L}}+|\p{{N}}{{1}}| ?[^\s\p{{L}}\p{{N}}\r\n]+|{_SPACES}"
+    ),
+    "minicpm5": PreTokenizer(_DIGITS, _gpt4(r"\p{N}+"), ignore_merges=True),
+    "tekken pixtral": PreTokenizer(_cased("", _DIGIT), ignore_merges=True, bos=True),
+    "gpt-4o llama4 kanana2 minimax-m2": PreTokenizer(_cased(f"{_CONTRACTION}?", _DIGITS)),
+    "gpt-2 phi-2 mpt olmo jais trillion gigachat mellum exaone4 a.x-4.0 granite-docling": (
+        PreTokenizer(_GPT2)
+    ),
+    "smollm starcoder refact command-r codeshell exaone minerva-7b": PreTokenizer(_DIGIT, _GPT2),
+    "falcon": PreTokenizer(r"[\p{P}$+<=>^~|`]+", _GPT2, "[0-9][0-9][0-9]"),
+    "bloom poro-chat gpt3-finnish": PreTokenizer(_BLOOM),
+    "viking": PreTokenizer(_BLOOM, _DIGIT),
+    "deepseek-llm": PreTokenizer(
+        r"[\r\n]",
+        _CASED_LETTERS,
+        "\\s?[!-/:-~！-／：-～‘-‟\u3000-。]+",
+        r"\s+$",
+        _EASTERN,
+        r"\p{N}+",
+    ),
+    "deepseek-coder": PreTokenizer(r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _EASTERN, _DIGIT),
+    "deepseek-v3 hunyuan-dense": PreTokenizer(
+        _DIGITS, "[\u4e00-\u9fa5\u3040-\u309f\u30a0-\u30ff]+", _DEEPSEEK3
+    ),
+    "default": PreTokenizer(r"[\p{P}$+<=>^~|]+", _GPT2, r"\p{N}+", "[0-9][0-9][0-9]"),
 }
+KNOWN = {name: rules for names, rules in _TABLE.items() for name in names.split()}
+_OVERRIDE = "`--override-kv tokenizer.ggml.pre=NAME`, or `overrides=` of nopal.load"
 
 
 def named_by(file: ModelFile) -> PreTokenizer:
-    name = file.get("tokenizer.ggml.pre", str, None)
-    if name not in KNOWN:
-        problem = "is missing" if name is None else f"is {name[:80]!r}, which is not known"
-        raise ModelError(
-            f"{file.path}: tokenizer.ggml.pre {problem}. Override it with `--override-kv "
-            "tokenizer.ggml.pre=NAME`, or `overrides=` of nopal.load, where NAME is one of "
-            f"{', '.join(KNOWN)}; or extend Nopal with a plugin that has the `tokenizer` hook"
+    """The rules that the file names, with the changes to them that it lists."""
+    name = file.get("tokenizer.ggml.pre", str, "")
+    if not name:
+        warnings.warn(
+            f"{file.path} has no tokenizer.ggml.pre, so text is split by a general rule, which may "
+            f"make replies worse. Get a newer file, or name the model's rule with {_OVERRIDE}",
+            NopalWarning,
+            stacklevel=2,
         )
-    return KNOWN[name]
+    rules = KNOWN.get(name or "default")
+    if rules is None:
+        raise ModelError(
+            f"{file.path}: tokenizer.ggml.pre is {name[:80]!r}, which is not known. Override it "
+            f"with {_OVERRIDE}, where NAME is one of {', '.join(KNOWN)}; or extend Nopal with a "
+            "plugin that has the `tokenizer` hook"
+        )
+    composes = file.get("tokenizer.ggml.normalizer.nfc", bool, rules.normalize == "NFC")
+    return PreTokenizer(
+        *rules.patterns,
+        normalize="NFC" if composes else None,
+        ignore_merges=file.get("tokenizer.ggml.ignore_merges", bool, rules.ignore_merges),
+        bos=rules.bos,
+    )

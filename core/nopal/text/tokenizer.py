@@ -1,36 +1,34 @@
 """A model's tokenizer, built from its file's metadata."""
 
 import codecs
-import os
 import re
-import threading
-from collections.abc import Callable, Iterable
+import sys
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from itertools import chain, pairwise
+from typing import Any
 
 from nopal import checks
-from nopal.errors import InputError, ModelError
+from nopal.errors import ContextError, InputError, ModelError
 from nopal.files import ModelFile
 from nopal.files.types import CONTROL, UNKNOWN
+from nopal.text.added_tokens import AddedTokens, Edges
 from nopal.text.pre_tokenizers import PreTokenizer, named_by
-from nopal.text.spellings import Spellings
-from nopal.text.vocabulary import Vocabulary
-
-if TYPE_CHECKING:
-    from nopal.text.bpe import Encoder
+from nopal.text.segments import Segmenter
+from nopal.text.vocabulary import BYTE_BPE, UNIGRAM, WORDPIECE, Vocabulary
 
 MAX_PROMPT_CHARS = 4 << 20
+COUNTED_EXCESS = 1 << 14  # tokens past a limit that are still counted, for an exact message
+_ALWAYS_COUNTED = 1 << 16  # characters
+_SETTLING = 64  # tokens past a cut, after which those before it are final
 _SURROGATE = re.compile("[\ud800-\udfff]")
-_building = threading.Lock()
 
 
-def _renew_lock() -> None:
-    global _building  # the thread that held it may not exist in the child
-    _building = threading.Lock()
+class FarPastContextError(ContextError):
+    """The input was refused before all of it was counted."""
 
-
-os.register_at_fork(after_in_child=_renew_lock)
+    def __str__(self) -> str:
+        return super().__str__().replace("needs", "needs at least", 1)
 
 
 @dataclass(frozen=True)
@@ -38,6 +36,9 @@ class Marker:
     """In a chat format, the one token that has this spelling. A plain string is always text."""
 
     spelling: str
+
+
+Part = str | Marker | list[int]
 
 
 def checked_text(name: str, text: Any) -> str:
@@ -80,7 +81,7 @@ class Decoder:
 
 
 class Tokenizer:
-    """SentencePiece or byte-level BPE, as the file says. Threads may share one.
+    """BPE, WordPiece or Unigram, as the file says. Threads may share one.
 
     `pre_tokenizer` stands in for the one that `tokenizer.ggml.pre` names, and `space_prefix` for
     a missing `add_space_prefix`. The control tokens in `strip_after` swallow the whitespace that
@@ -96,30 +97,44 @@ class Tokenizer:
         strip_after: Iterable[str] = (),
     ) -> None:
         self._vocabulary = vocabulary = Vocabulary(file)
-        self._pre = None if vocabulary.sentencepiece else pre_tokenizer or named_by(file)
-        self._space_prefix = vocabulary.sentencepiece and file.get(
-            "tokenizer.ggml.add_space_prefix", bool, space_prefix
+        kind = vocabulary.kind
+        pre = pre_tokenizer or named_by(file) if kind == BYTE_BPE else None
+        stripping = (id for id in map(vocabulary.ids.get, strip_after) if id is not None)
+        self._edges = Edges(
+            vocabulary.listed(file, "lstrip_token_ids"),
+            vocabulary.listed(file, "rstrip_token_ids").union(stripping),
+            vocabulary.listed(file, "single_word_token_ids"),
         )
-        usual = self._pre is None or self._pre.bos
+        self._segmenter = Segmenter(file, vocabulary, pre, self._edges, space_prefix)
+        self._space_prefix = self._segmenter.space_prefix
+        usual = pre.bos if pre else kind != UNIGRAM
         self._add_bos = file.get("tokenizer.ggml.add_bos_token", bool, usual)
-        self._strip_after = frozenset(strip_after)
+        self._add_eos = file.get(
+            "tokenizer.ggml.add_eos_token", bool, kind in (WORDPIECE, UNIGRAM)
+        ) or (kind == WORDPIECE and file.get("tokenizer.ggml.add_sep_token", bool, False))
+        controls = vocabulary.of_type(UNKNOWN) | vocabulary.of_type(CONTROL)
+        self._markers = AddedTokens({s: id for s, id in controls.items() if s[1:]}, self._edges)
+        self._controls = self._markers.spellings
+        self._named_tokens = vocabulary.named
         self._pieces: dict[int, bytes] = {}
-        self._encoder: Encoder | None = None
         self.vocab_size = len(vocabulary.tokens)
         self.bos_id = vocabulary.bos
         self.eos_id = vocabulary.eos
 
-    def encode(self, text: str, *, bos: bool | None = None, special: bool = False) -> list[int]:
-        """The ids of the text. `bos=None` follows the file; BOS is never doubled.
+    def encode(
+        self,
+        text: str,
+        *,
+        bos: bool | None = None,
+        eos: bool | None = None,
+        special: bool = False,
+    ) -> list[int]:
+        """The ids of the text, with BOS (or CLS) before it and EOS (or SEP) after it.
 
+        None follows the file, but `bos=False` alone gives the bare text. Neither is ever doubled.
         With `special`, the spelling of a control token becomes that token.
         """
-        if bos not in (None, True, False):
-            raise InputError(f"bos must be True, False or None, not {bos!r}")
-        if special not in (True, False):
-            raise InputError(f"special must be True or False, not {special!r}")
-        checked_text("the text", text)
-        return self._with_bos(self._ids(self._split(text) if special else [text]), bos)
+        return self._encode(text, bos=bos, eos=eos, special=special)
 
     def decode(self, ids: Iterable[int]) -> str:
         """The text of the ids, without control tokens. Invalid UTF-8 becomes U+FFFD."""
@@ -157,13 +172,40 @@ class Tokenizer:
             return id
         return checks.whole("a token id", id, 0, self.vocab_size - 1)
 
-    @cached_property
-    def _controls(self) -> Spellings:
-        return Spellings(s for s in self._vocabulary.of_type(CONTROL, UNKNOWN) if len(s) > 1)
+    def _prepare(self) -> None:
+        """Build now what encoding would otherwise build when it first needs it."""
+        self._segmenter.encoder().whole()
+
+    def _encode(
+        self,
+        text: str,
+        *,
+        bos: bool | None = None,
+        eos: bool | None = None,
+        special: bool = False,
+        limit: int | None = None,
+        truncate: bool = False,
+    ) -> list[int]:
+        """As `encode`, with the `limit` of `_ids`. To `truncate` to it keeps the end token."""
+        for name, value in (("bos", bos), ("eos", eos)):
+            if value not in (None, True, False):
+                raise InputError(f"{name} must be True, False or None, not {value!r}")
+        if special not in (True, False):
+            raise InputError(f"special must be True or False, not {special!r}")
+        if eos and self.eos_id is None:
+            raise InputError("eos=True, but the model has no EOS token")
+        checked_text("the text", text)
+        parts = self._split(text) if special else [text]
+        ids = self._with_bos(self._ids(parts, limit=limit, truncate=truncate), bos)
+        wanted = (self._add_eos and (bos is None or bos)) if eos is None else eos
+        end = [self.eos_id] if wanted and self.eos_id is not None else []
+        if end and special and parts[-1:] == [Marker(self.token(end[0]))]:
+            ids = ids[:-1] if ids[-1:] == end else ids
+        return ids[: limit - len(end)] + end if truncate and limit is not None else ids + end
 
     def _split(self, text: str) -> list[str | Marker]:
-        parts = self._controls.split(text)
-        return [Marker(part) if index % 2 else part for index, part in enumerate(parts) if part]
+        tokens = self._vocabulary.tokens
+        return [p if isinstance(p, str) else Marker(tokens[p]) for p in self._markers.split(text)]
 
     def _marker_id(self, marker: Marker) -> int:
         id = self.token_id(marker.spelling)
@@ -174,25 +216,49 @@ class Tokenizer:
             )
         return id
 
-    def _ids(self, parts: Iterable[str | Marker | list[int]], *, chat: bool = False) -> list[int]:
+    def _ids(
+        self,
+        parts: Iterable[Part],
+        *,
+        chat: bool = False,
+        limit: int | None = None,
+        truncate: bool = False,
+    ) -> list[int]:
         """Encode texts, markers and ready ids. No two texts are adjacent.
 
-        Text takes the space prefix at the start and after a marker. In a `chat`, a space that is
-        already there is that prefix.
+        In a `chat`, a space at the start of a text is its space prefix. Far past the `limit` the
+        work stops: with a ContextError, or if asked to `truncate`, with the ids so far.
         """
+        limit = sys.maxsize if limit is None else limit
+        enough = limit + (_SETTLING if truncate else COUNTED_EXCESS)
         ids: list[int] = []
-        prefix, strip = self._space_prefix, False
-        for part in parts:
-            if isinstance(part, Marker):
-                ids.append(self._marker_id(part))
-                prefix, strip = self._space_prefix, part.spelling in self._strip_after
-            elif isinstance(part, list):
-                ids += part
-                prefix = strip = False
-            elif text := part.lstrip() if strip else part:
-                add = prefix and not (chat and text.startswith(" "))
-                ids += self._built().encode(" " + text if add else text)
+        for segment in self._segments(parts, chat):
+            if isinstance(segment, int):
+                ids.append(segment)
+            else:
+                encoder = self._segmenter.encoder()
+                is_long = len(segment) > _ALWAYS_COUNTED and not truncate
+                if is_long and (fewest := encoder.fewest(segment)) > limit:
+                    raise FarPastContextError(len(ids) + fewest, limit)
+                ids += encoder.encode(segment, enough - len(ids))
+            if len(ids) >= enough:
+                if truncate:
+                    break
+                raise FarPastContextError(enough, limit)
         return ids
+
+    def _segments(self, parts: Iterable[Part], chat: bool) -> Iterator[str | int]:
+        resolved = (self._marker_id(p) if isinstance(p, Marker) else p for p in parts if p != "")
+        before: int | list[int] | None = None
+        for part, after in pairwise(chain(resolved, [None])):
+            if isinstance(part, str):
+                left, right = (id if isinstance(id, int) else None for id in (before, after))
+                text = self._edges.between(left, part, right)
+                first, joined = before is None, isinstance(before, list)
+                yield from self._segmenter.split(text, first=first, joined=joined, chat=chat)
+            elif part is not None:
+                yield from [part] if isinstance(part, int) else part
+                before = part
 
     def _with_bos(self, ids: list[int], bos: bool | None) -> list[int]:
         if bos and self.bos_id is None:
@@ -201,12 +267,3 @@ class Tokenizer:
         if wanted and self.bos_id is not None and ids[:1] != [self.bos_id]:
             return [self.bos_id, *ids]
         return ids
-
-    def _built(self) -> "Encoder":
-        if self._encoder is None:
-            with _building:
-                if self._encoder is None:
-                    from nopal.text.bpe import Encoder
-
-                    self._encoder = Encoder(self._vocabulary, self._pre)
-        return self._encoder
