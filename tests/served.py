@@ -2,6 +2,7 @@
 
 import http.client
 import json
+import socket
 import threading
 import time
 from contextlib import closing, contextmanager
@@ -37,19 +38,67 @@ class Address:
             response = connection.getresponse()
             return response.status, json.loads(response.read())
 
+    def connect(self):
+        """A socket with a small window, so that the server soon notices if it is not read."""
+        client = socket.socket()
+        client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+        client.settimeout(60)
+        client.connect(("127.0.0.1", self.port))
+        return client
+
+    def post(self, path, data, missing=0):
+        """Send a request, less its last bytes, and read nothing."""
+        client = self.connect()
+        head = f"POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(data)}\r\n\r\n"
+        client.sendall(head.encode() + data[: len(data) - missing])
+        return client
+
     def wait_for(self, running, waiting=0):
-        for _ in range(3000):
-            health = self.ask("GET", "/health")[1]
-            if (health["running"], health["waiting"]) == (running, waiting):
-                return
-            time.sleep(0.01)
-        raise AssertionError(health)
+        expected = {"status": "ok", "running": running, "waiting": waiting}
+        until(lambda: self.ask("GET", "/health")[1] == expected)
+
+
+def until(condition):
+    for _ in range(3000):
+        if condition():
+            return
+        time.sleep(0.01)
+    raise AssertionError("it never came true")
+
+
+class Steered:
+    """A model whose every reply also gets the options from `steer()`. It keeps the streams."""
+
+    def __init__(self, model, steer=dict):
+        self._model, self.steer, self.streams = model, steer, []
+
+    def __getattr__(self, name):
+        method = getattr(self._model, name)
+        if name not in ("chat", "generate"):
+            return method
+
+        def steered(prompt, **options):
+            self.streams.append(stream := method(prompt, **options | self.steer()))
+            return stream
+
+        return steered
+
+
+def pausing(wait):
+    """Options under which a reply calls `wait` before each token."""
+
+    def processor(_, logits):
+        wait()
+        return logits
+
+    return {"logits_processor": processor}
 
 
 @contextmanager
 def serving(model, adapters=None, **settings):
     server = Server(model, Settings(name="tiny", **settings), adapters)
     with listen("127.0.0.1", 0) as listener:
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 15)  # not megabytes
         thread = threading.Thread(target=server.run, args=([listener],))
         thread.start()
         try:

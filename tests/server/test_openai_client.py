@@ -1,5 +1,6 @@
 import json
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from typing import Literal
 
 import numpy as np
@@ -7,31 +8,12 @@ import openai
 import pydantic
 import pytest
 
-import nopal
-from scripted import WEATHER, chatml_file, endless, user
+from nopal.server.encoding import BLOCK
+from scripted import WEATHER, endless, user
 from served import serving
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client on /v1/completions
 HI = {"model": "any name", "messages": user("Hi")}
-
-
-@pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    path = chatml_file(tmp_path_factory.mktemp("m") / "m.gguf", context=1024)
-    with nopal.load(path, threads=1) as model:
-        yield model
-
-
-@pytest.fixture(scope="module")
-def server(model):
-    with serving(model) as server:
-        yield server
-
-
-@pytest.fixture(scope="module")
-def client(server):
-    with server.client() as client:
-        yield client
 
 
 def test_models_are_listed_and_any_name_is_known(client):
@@ -125,6 +107,37 @@ def test_completions_take_text_ids_batches_and_n(model, client):
     assert "".join(chunk.choices[0].text for chunk in chunks) == expected[2].text
 
 
+def test_more_streamed_choices_than_run_at_once_each_equal_their_solo_run(model, client):
+    texts = [""] * 20
+    for chunk in client.chat.completions.create(**HI, n=20, seed=7, max_tokens=4, stream=True):
+        texts[chunk.choices[0].index] += chunk.choices[0].delta.content or ""
+    assert texts == [model.chat(user("Hi"), seed=7 + n, max_tokens=4).text for n in range(20)]
+
+
+def test_a_response_of_many_blocks_is_whole(model, server):
+    options = {"seed": 1, "max_tokens": 120, "logit_bias": endless(model)}
+    request = {**HI, **options, "logprobs": True, "top_logprobs": 20}
+    with closing(server.send("POST", "/v1/chat/completions", request)) as connection:
+        data = connection.getresponse().read()
+    assert len(data) > 2 * BLOCK
+    entries = json.loads(data)["choices"][0]["logprobs"]["content"]
+    assert [[top["logprob"] for top in entry["top_logprobs"]] for entry in entries] == [
+        [value for _, value in entry.top]
+        for entry in model.chat(user("Hi"), logprobs=20, **options).logprobs
+    ]
+
+
+@pytest.mark.parametrize(("path", "name"), [("completions", "prompt"), ("embeddings", "input")])
+@pytest.mark.parametrize(
+    "bad", ["x" * 2000, [], [-1], [1.5], [10**6], "\ud800", None], ids=range(7)
+)
+def test_the_input_that_spoils_a_batch_is_named(server, path, name, bad):
+    status, answer = server.ask("POST", f"/v1/{path}", {name: ["Hi"] * 17 + [bad, "Hi"]})
+    assert (status, answer["error"]["param"]) == (400, f"{name}[17]")
+    assert answer["error"]["message"].startswith(f"{name}[17]")
+    assert (answer["error"]["code"] == "context_length_exceeded") == (bad == "x" * 2000)
+
+
 @pytest.mark.parametrize("encoding", [{}, {"encoding_format": "float"}])
 def test_embeddings_equal_the_library(model, client, encoding):
     got = client.embeddings.create(model="m", input=["Hi", "Hello world"], **encoding)
@@ -141,13 +154,12 @@ def test_embeddings_equal_the_library(model, client, encoding):
     ("fields", "cause"),
     [
         ({"response_format": {"type": "json_object", "schema": {"uniqueItems": True}}}, "unique"),
-        ({"reasoning_effort": "high"}, "reasoning_effort is not supported"),
+        ({"web_search_options": {}}, "web_search_options is not supported"),
         ({"store": True}, "store"),
         ({"temperature": -1}, "temperature"),
         ({"n": 0}, "n: "),
         ({"top_logprobs": 2}, "top_logprobs"),
         ({"max_tokens": 1, "max_completion_tokens": 2}, "differ"),
-        ({"tools": [WEATHER]}, "no tool format"),
         ({"messages": user([{"type": "image_url"}])}, "image_url"),
         ({"messages": user("x" * 2000)}, "2010 .* 1024"),
     ],

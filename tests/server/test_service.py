@@ -10,10 +10,9 @@ import openai
 import pytest
 
 import nopal
-from nopal.engine import Sequence
 from nopal.server.runner import listen
 from scripted import chatml_file, endless
-from served import Address, serving
+from served import Address, Steered, pausing, serving, until
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client on /v1/completions
 SHORT = {"prompt": "Hi", "max_tokens": 2}
@@ -27,29 +26,14 @@ def model(tmp_path_factory):
         yield model
 
 
-class LongPrefill:
-    """Holds every prefill until it is released or cancelled."""
-
-    def __init__(self, monkeypatch):
-        self.entered, self.release, self.cancelled = (threading.Event() for _ in range(3))
-        resume = Sequence.resume
-
-        def held(sequence, ids, cancel=None):
-            self.entered.set()
-            for _ in range(3000):
-                if cancel.is_set():
-                    self.cancelled.set()
-                    break
-                if self.release.wait(0.01):
-                    break
-            return resume(sequence, ids, cancel=cancel)
-
-        monkeypatch.setattr(Sequence, "resume", held)
-
-
 @pytest.fixture
-def prefill(monkeypatch):
-    return LongPrefill(monkeypatch)
+def held(model):
+    """The model, but no reply gets its first token until `release` is set."""
+    entered, release = threading.Event(), threading.Event()
+    steered = Steered(model, lambda: pausing(lambda: (entered.set(), release.wait(30))))
+    steered.entered, steered.release = entered, release
+    yield steered
+    release.set()
 
 
 def test_a_key_is_required_for_all_but_health(model):
@@ -83,8 +67,8 @@ def test_an_oversized_body_gets_413_whether_or_not_it_declares_its_length(model)
         assert server.ask("POST", "/v1/completions", iter([body, b" "]))[0] == 413
 
 
-def test_past_the_queue_a_request_gets_429_and_leaving_frees_a_place(model, prefill):
-    with serving(model, sessions=1, queue=1) as server:
+def test_past_the_queue_a_request_gets_429_and_leaving_frees_a_place(held):
+    with serving(held, sessions=1, queue=1) as server:
         first, second = (server.send("POST", "/v1/completions", SHORT) for _ in range(2))
         server.wait_for(running=1, waiting=1)
         with pytest.raises(openai.RateLimitError):
@@ -93,39 +77,53 @@ def test_past_the_queue_a_request_gets_429_and_leaving_frees_a_place(model, pref
         server.wait_for(running=1, waiting=0)
         third = server.send("POST", "/v1/completions", SHORT)
         server.wait_for(running=1, waiting=1)
-        prefill.release.set()
+        held.release.set()
         assert [each.getresponse().status for each in (first, third)] == [200, 200]
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_a_disconnect_cancels_the_prefill(model, prefill, stream):
-    with serving(model, sessions=1) as server:
-        with closing(server.send("POST", "/v1/completions", {**SHORT, "stream": stream})):
-            assert prefill.entered.wait(30)
-        assert prefill.cancelled.wait(30)
-        prefill.release.set()
+def test_a_disconnect_cancels_every_choice(model, held, stream):
+    request = {**SHORT, "stream": stream, "n": 3, "logit_bias": endless(model), "max_tokens": 9999}
+    with serving(held, sessions=1) as server:
+        with closing(server.send("POST", "/v1/completions", request)):
+            assert held.entered.wait(30)
+            until(lambda: len(held.streams) == 3)
+        server.wait_for(running=0)
+        held.release.set()
+        until(lambda: any(each.reply.finish_reason == "cancelled" for each in held.streams))
         answer = server.ask("POST", "/v1/completions", {**SHORT, "seed": 1})[1]
         assert answer["choices"][0]["text"] == model.generate(**SHORT, seed=1).text
+        assert all(len(each.reply.tokens) <= 2 for each in held.streams)
 
 
-def test_keep_alives_are_sent_during_the_prefill(model, prefill):
-    with serving(model, keep_alive=0.01) as server:
+def test_the_choices_of_a_request_run_at_once(model):
+    together = threading.Barrier(6)
+    steered = Steered(model, lambda: pausing(lambda: together.wait(30)))
+    with serving(steered, sessions=1) as server:
+        request = {"prompt": ["a", "b"], "n": 3, "max_tokens": 1}
+        status, answer = server.ask("POST", "/v1/completions", request)
+    assert (status, [choice["index"] for choice in answer["choices"]]) == (200, [*range(6)])
+
+
+def test_keep_alives_are_sent_before_the_first_token(held):
+    with serving(held, keep_alive=0.01) as server:
         response = server.send("POST", "/v1/completions", {**SHORT, "stream": True}).getresponse()
         assert response.readline() == b": keep-alive\n"
-        prefill.release.set()
+        held.release.set()
         assert response.read().endswith(b"data: [DONE]\n\n")
 
 
-def test_a_failure_after_a_stream_has_started_reaches_the_client(model, monkeypatch):
-    def fail(*_, **__):
+def test_a_failure_after_a_stream_has_started_reaches_the_client(model):
+    def fail():
         raise nopal.ModelError("the logits are not finite")
 
-    monkeypatch.setattr(Sequence, "resume", fail)
-    with serving(model) as server, server.client() as client:
+    with serving(Steered(model, lambda: pausing(fail))) as server, server.client() as client:
         with pytest.raises(openai.APIError, match="not finite"):
             list(client.completions.create(model="m", stream=True, **SHORT))
         with pytest.raises(openai.InternalServerError, match="not finite"):
             client.completions.create(model="m", **SHORT)
+        with pytest.raises(openai.APIError, match="not finite"):
+            list(client.responses.create(model="m", input="Hi", stream=True))
 
 
 def test_sigterm_ends_a_busy_server_cleanly(model):
@@ -133,15 +131,19 @@ def test_sigterm_ends_a_busy_server_cleanly(model):
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         try:
             port = re.search(r"http://127\.0\.0\.1:(\d+)/v1", process.stderr.readline())[1]
-            request = {"prompt": "Hi", "max_tokens": 1 << 17, "logit_bias": endless(model), "n": 99}
-            chunks = (
-                Address(int(port)).client().completions.create(model="m", stream=True, **request)
-            )
+            server = Address(int(port))
+            request = {"prompt": "Hi", "max_tokens": 1 << 17, "logit_bias": endless(model), "n": 2}
+            unread = json.dumps(request | {"stream": True, "logprobs": 20}).encode()
+            stalled = server.post("/v1/completions", unread)
+            upload = server.post("/v1/completions", json.dumps(SHORT).encode(), missing=1)
+            chunks = server.client().completions.create(model="m", stream=True, **request)
             next(chunks)
             process.send_signal(signal.SIGTERM)
             with pytest.raises(openai.APIError, match="shutting down"):
                 list(chunks)
-            assert (process.wait(30), process.stderr.read()) == (0, "")
+            with stalled, upload:
+                assert upload.recv(4096).startswith(b"HTTP/1.1 503 ")
+                assert (process.wait(30), process.stderr.read()) == (0, "")
         finally:
             process.kill()
 

@@ -3,12 +3,15 @@
 A field is honoured, or dropped if it changes nothing. The rest are left to be refused.
 """
 
+import json
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from nopal.server.encoding import Json
 from nopal.server.failures import Failure, unsupported
 
+_EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 _INERT = {
     # Labels.
     *("user", "metadata", "prompt_cache_key", "safety_identifier", "request_id"),
@@ -43,11 +46,18 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
 
 
 def _schema(value: Any) -> Json:
+    if isinstance(value, str):
+        with suppress(ValueError, RecursionError):  # the library then refuses the string
+            value = json.loads(value)
     return {"type": "json_schema", "schema": value}
 
 
 def _format(value: Any) -> Json:
     return {"type": "json_object"} if value == "json" else _schema(value)
+
+
+def _typed(kind: str, key: str) -> Callable[[Any], Json]:
+    return lambda value: {"type": kind, key: value}
 
 
 def _same(value: Any) -> Any:
@@ -62,6 +72,12 @@ _RENAMED: dict[str, tuple[str, Callable[[Any], Any]]] = {
     "json_schema": ("response_format", _schema),
     "guided_json": ("response_format", _schema),
     "format": ("response_format", _format),
+    "grammar": ("response_format", _typed("grammar", "grammar")),
+    "guided_grammar": ("response_format", _typed("grammar", "grammar")),
+    "guided_regex": ("response_format", _typed("regex", "regex")),
+    "guided_choice": ("response_format", _typed("choice", "choices")),
+    "chat_template_kwargs": ("template_options", _same),
+    "enable_thinking": ("think", _same),
 }
 
 
@@ -69,15 +85,45 @@ def translated(fields: Json) -> Json:
     given = _present(fields)
     for name, value in _group(given, "options").items():
         _put(given, name, value, f"options.{name}")
+    for name, value in _group(given, "structured_outputs").items():
+        if name == "json_object" and value is True:
+            name, value = "json", {"type": "object"}
+        if f"guided_{name}" not in _RENAMED:
+            raise unsupported(f"structured_outputs.{name}")
+        _put(given, f"guided_{name}", value, f"structured_outputs.{name}")
     if "repetition_penalty" in given:  # by that name, it covers the whole prompt
         given.setdefault("repeat_last_n", -1)
     for name, (ours, convert) in _RENAMED.items():
-        if (value := given.pop(name, "")) != "":
+        if (value := given.pop(name, "")) != "":  # which is how some clients leave one unset
             _put(given, ours, convert(value), name)
+    _thinking(given)
     for name, values in _NEUTRAL.items():
         if given.pop(name, values[0]) not in values:
             raise unsupported(name, f", except as {values[0]!r}, which changes nothing")
     return {name: value for name, value in given.items() if name not in _INERT}
+
+
+def _thinking(given: Json) -> None:
+    """An effort turns thinking on or off, unless another field does, and goes to the template."""
+    reasoning, variables = _group(given, "reasoning"), _group(given, "template_options")
+    for name in reasoning.keys() - {"effort", "enabled", "summary", "generate_summary"}:
+        raise unsupported(f"reasoning.{name}")
+    if "enabled" in reasoning:
+        _put(given, "think", reasoning["enabled"], "reasoning.enabled")
+    if "effort" in reasoning:
+        _put(given, "reasoning_effort", reasoning["effort"], "reasoning.effort")
+    if isinstance(given.get("think"), str):
+        _put(given, "reasoning_effort", given.pop("think"), "think")
+    if (effort := given.pop("reasoning_effort", None)) is not None:
+        if effort not in _EFFORTS:
+            message = f"reasoning_effort must be one of {', '.join(_EFFORTS)}"
+            raise Failure(400, message, param="reasoning_effort")
+        if "enable_thinking" not in variables:
+            given.setdefault("think", effort != "none")
+        if effort != "none":
+            variables.setdefault("reasoning_effort", effort)
+    if variables:
+        given["template_options"] = variables
 
 
 def _present(fields: Json) -> Json:

@@ -34,16 +34,7 @@ class ResponseShape(Shape):
             "output": [],
             **dict.fromkeys(("error", "incomplete_details", "usage", "previous_response_id")),
             "store": False,
-            "metadata": body.metadata,
-            "instructions": body.instructions,
-            "max_output_tokens": body.max_output_tokens,
-            "temperature": body.temperature,
-            "top_p": body.top_p,
-            "text": {"format": body.text.format or {"type": "text"}},
-            "tools": body.tools or [],
-            "tool_choice": body.tool_choice or "auto",
-            "parallel_tool_calls": body.parallel_tool_calls,
-            "truncation": body.truncation,
+            **body.repeated(),
         }
 
     def opening(self, index: int, echo: Echo | None) -> list[Json]:

@@ -2,11 +2,12 @@
 
 import json
 from functools import lru_cache
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 import nopal
+from nopal.sampling.options import NUMBERS
 from nopal.server.dialects import translated
 from nopal.server.encoding import Json
 from nopal.server.failures import Failure, unsupported
@@ -27,6 +28,9 @@ class Strict(BaseModel):
 
 
 class Body(Strict):
+    passed: ClassVar[tuple[str, ...]] = ()  # the library checks these, under the same names
+    _passed: Json
+
     model: str = ""
     num_ctx: int = 0  # the context that the client counts on
 
@@ -35,17 +39,20 @@ class Body(Strict):
         if not isinstance(fields, dict):
             raise Failure(400, "the request body must be a JSON object")
         given = translated(fields)
+        passed = {name: given.pop(name) for name in cls.passed if name in given}
         for name in given:  # pydantic would list them all, and there may be a million
             if name not in cls.model_fields:
                 raise unsupported(name)
         try:
-            return cls.model_validate(given)
+            body = cls.model_validate(given)
         except ValidationError as error:
             first = error.errors(include_input=False)[0]
             name = ".".join(map(str, first["loc"]))
             if first["type"] == "extra_forbidden":
                 raise unsupported(name) from None
             raise Failure(400, f"{name}: {first['msg']}", param=name) from None
+        body._passed = passed
+        return body
 
 
 class StreamOptions(Strict):
@@ -54,29 +61,20 @@ class StreamOptions(Strict):
     continuous_usage_stats: Literal[False] | None = None
 
 
-class _Sampling(Strict):
-    """Passed to the library under the same names, which checks them."""
+class Generating(Body):
+    passed: ClassVar[tuple[str, ...]] = (
+        *(NUMBERS.keys() - {"seed"}),
+        "stop",
+        "logit_bias",
+        "response_format",
+    )
 
-    max_tokens: Any = None
-    temperature: Any = None
-    top_k: Any = None
-    top_p: Any = None
-    min_p: Any = None
-    repeat_penalty: Any = None
-    repeat_last_n: Any = None
-    presence_penalty: Any = None
-    frequency_penalty: Any = None
-    stop: Any = None
-    logit_bias: Any = None
-    response_format: Any = None
-
-
-class Generating(Body, _Sampling):
     n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1
     best_of: int | None = None
     seed: Annotated[int, Field(ge=-(1 << 63), lt=1 << 64)] = -1
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
+    stop_token_ids: list[int] = Field(default=[], max_length=64)
     ignore_eos: bool = False
 
     def seed_of(self, choice: int) -> int | None:
@@ -86,38 +84,34 @@ class Generating(Body, _Sampling):
         """All but the seed."""
         if self.best_of not in (None, 1, self.n):
             raise unsupported("best_of", ", except as the same number as n")
-        options = {name: getattr(self, name) for name in _Sampling.model_fields}
-        if self.max_tokens in (-1, -2):
-            options["max_tokens"] = None
-        if self.top_k == -1:
-            options["top_k"] = 0
-        if self.repeat_last_n == -1:
-            options["repeat_last_n"] = model.context
-        stops = self.stop if isinstance(self.stop, list) else [self.stop]
+        options, tokenizer = dict(self._passed), model.tokenizer
+        unlimited = {"max_tokens": model.context, "top_k": 0, "repeat_last_n": model.context}
+        options |= {name: value for name, value in unlimited.items() if options.get(name) == -1}
+        if not all(map(tokenizer.is_control, self.stop_token_ids)):
+            raise unsupported("stop_token_ids", ", except for control tokens; give text as stop")
+        stops = options["stop"] if isinstance(options.get("stop"), list) else [options.get("stop")]
         options["stop"] = [stop for stop in stops if stop not in ("", None)]
-        biases = _paired(self.logit_bias) if isinstance(self.logit_bias, list) else self.logit_bias
-        if self.ignore_eos and isinstance(biases, dict | None):
-            biases = (biases or {}) | dict.fromkeys(_controls(model.tokenizer), float("-inf"))
+        options["stop"] += map(tokenizer.token, self.stop_token_ids)
+        biases = options.get("logit_bias", {})
+        biases = _paired(biases) if isinstance(biases, list) else biases
+        if self.ignore_eos and isinstance(biases, dict):
+            biases = biases | dict.fromkeys(_controls(tokenizer), float("-inf"))
         return options | {"logit_bias": biases}
 
 
 class Conversing(Generating):
-    tools: Any = None
-    tool_choice: Any = None
-    parallel_tool_calls: bool = True
-
-    def options(self, model: nopal.Model) -> Json:
-        return super().options(model) | {
-            "tools": self.tools,
-            "tool_choice": self.tool_choice,
-            "parallel_tool_calls": self.parallel_tool_calls,
-        }
+    passed: ClassVar[tuple[str, ...]] = (
+        *Generating.passed,
+        *("tools", "tool_choice", "parallel_tool_calls"),
+        *("think", "template_options", "continue_final_message"),
+    )
 
 
 class Chat(Conversing):
     messages: Any
     logprobs: bool = False
     top_logprobs: Annotated[int, Field(ge=0, le=20)] = 0
+    add_generation_prompt: bool = True
     # These ask for what happens anyway.
     store: Literal[False] = False
     echo: Literal[False] = False
@@ -126,19 +120,20 @@ class Chat(Conversing):
     def options(self, model: nopal.Model) -> Json:
         if self.top_logprobs and not self.logprobs:
             raise Failure(400, "top_logprobs needs logprobs to be true", param="top_logprobs")
+        if not (self.add_generation_prompt or self._passed.get("continue_final_message")):
+            raise unsupported("add_generation_prompt", " as false without continue_final_message")
         return super().options(model) | {"logprobs": self.top_logprobs if self.logprobs else None}
 
 
 class Completion(Generating):
     prompt: Any
-    max_tokens: Any = 16
     logprobs: Annotated[int, Field(ge=0, le=20)] | None = None
     echo: bool = False
     special: bool = False
     add_special_tokens: bool = True
 
     def options(self, model: nopal.Model) -> Json:
-        return super().options(model) | {"logprobs": self.logprobs}
+        return {"max_tokens": 16, **super().options(model), "logprobs": self.logprobs}
 
     def ids(self, model: nopal.Model, prompt: str | list[int]) -> list[int]:
         if not isinstance(prompt, str):

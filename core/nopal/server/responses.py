@@ -43,10 +43,23 @@ class Responding(Conversing):
             options["max_tokens"] = self.max_output_tokens
         if self.text.format is not None:
             options["response_format"] = self.text.format
-        if isinstance(choice := self.tool_choice, dict):
+        if isinstance(choice := options.get("tool_choice"), dict):
             options["tool_choice"] = _nested("tool_choice", choice)
-        tools = [_nested(*each) for each in _objects("tools", self.tools or [])]
+        tools = [_nested(*each) for each in _objects("tools", options.get("tools", []))]
         return options | {"tools": tools, "drop_old_turns": self.truncation == "auto"}
+
+    def repeated(self) -> Json:
+        """The fields that a response gives back."""
+        defaults: Json = {"temperature": None, "top_p": None, "tools": [], "tool_choice": "auto"}
+        defaults["parallel_tool_calls"] = True
+        return {
+            **{name: self._passed.get(name, default) for name, default in defaults.items()},
+            "metadata": self.metadata,
+            "instructions": self.instructions,
+            "max_output_tokens": self.max_output_tokens,
+            "text": {"format": self.text.format or {"type": "text"}},
+            "truncation": self.truncation,
+        }
 
     def messages(self) -> list[Json]:
         """A turn of the assistant's is a run of items here: its thought, its text, its calls."""
