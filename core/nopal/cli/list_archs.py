@@ -38,11 +38,21 @@ def _describe(plugin: registry.Plugin) -> dict[str, Any]:
         "summary": identity.summary if identity else str(docstring).strip().partition("\n")[0],
         "extends": identity.extends if identity else None,
         "aliases": dict(identity.aliases) if identity else {},
+        "yields_to": _namesake(plugin),
         "error": plugin.error or None,
     }
+
+
+def _namesake(plugin: registry.Plugin) -> str | None:
+    """The outside package that has taken a bundled plugin's name."""
+    if not plugin.bundled or plugin.error:
+        return None
+    owner = registry.find(plugin.name, registry.ARCHITECTURES)
+    return None if owner.bundled else owner.package
 
 
 def _summary(plugin: dict[str, Any]) -> str:
     if plugin["error"]:
         return f"FAILED: {plugin['error']}"
-    return f"{plugin['summary']}" + (f" (extends {plugin['extends']})" if plugin["extends"] else "")
+    notes = {"extends": plugin["extends"], "yields to": plugin["yields_to"]}
+    return f"{plugin['summary']}" + "".join(f" ({k} {v})" for k, v in notes.items() if v)

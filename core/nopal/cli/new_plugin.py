@@ -56,7 +56,9 @@ def _check(name: str) -> None:
             "digits, starting with a letter, with a single - or _ between words"
         )
     for plugin in registry.installed():
-        if plugin.name.replace("_", "-") == name.replace("_", "-"):
+        # A bundled plugin gives up its name, but two packages cannot install one module.
+        taken = getattr(plugin.module, "__name__", "") if plugin.bundled else f"nopal_{plugin.name}"
+        if taken.replace("-", "_") == f"nopal_{name}".replace("-", "_"):
             raise InputError(
                 f"the package {plugin.package} already has the architecture {plugin.name!r}; "
                 "choose another name"

@@ -65,6 +65,7 @@ class Config:
         whole("context_length", self.context, 1, MAX_CONTEXT)
         whole("sliding_window", self.window, 0, 1 << 64)
         real("layer_norm_rms_epsilon", self.norm_eps, 0, 1)
+        real("the cap of the logits", self.cap_logits, 0)
         if self.kv_heads and self.heads % self.kv_heads:
             raise InputError(f"{self.heads} heads cannot share {self.kv_heads} KV heads evenly")
         for name, column in self.per_layer.items():

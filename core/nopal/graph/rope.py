@@ -58,8 +58,13 @@ class Rope:
         return cls(tuple(base ** -(np.arange(0, width, 2) / width)), pairing)
 
     @classmethod
-    def from_file(cls, file: ModelFile, head_size: int, pairing: Pairing) -> Self:
-        """What the standard GGUF keys describe: a base, a width, and linear or YaRN scaling."""
+    def from_file(
+        cls, file: ModelFile, head_size: int, pairing: Pairing, *, truncate: bool = True
+    ) -> Self:
+        """What the standard GGUF keys describe: a base, a width, and linear or YaRN scaling.
+
+        `truncate` is whether YaRN's range is widened to whole pairs, if the file does not say.
+        """
         base = file.get("{arch}.rope.freq_base", float, 10000.0)
         width = file.get("{arch}.rope.dimension_count", int, head_size)
         whole("rope.dimension_count", width, 2, head_size)
@@ -80,7 +85,8 @@ class Rope:
         real("the RoPE factor", factor, 1e-6)
         if kind == "linear":
             return rope.slowed(factor)
-        divisors, gain = _yarn(file, base, width, factor)
+        truncate = file.get("{arch}.rope.scaling.yarn_truncate", bool, truncate)
+        divisors, gain = _yarn(file, base, width, factor, truncate)
         return replace(rope.slowed(divisors), magnitude=magnitude * gain)
 
     def slowed(self, factors: float | Iterable[float]) -> Self:
@@ -97,7 +103,9 @@ def _doubles(values: object) -> NDArray[np.float64]:
         return np.asarray(values, np.float64)
 
 
-def _yarn(file: ModelFile, base: float, width: int, factor: float) -> tuple[list[float], float]:
+def _yarn(
+    file: ModelFile, base: float, width: int, factor: float, truncate: bool
+) -> tuple[list[float], float]:
     """Each pair's divisor, and the gain: fast pairs keep their speed, slow ones are stretched."""
     trained = file.get("{arch}.context_length", int)
     trained = file.get("{arch}.rope.scaling.original_context_length", int, trained)
@@ -107,8 +115,10 @@ def _yarn(file: ModelFile, base: float, width: int, factor: float) -> tuple[list
         turns = real(key, file.get("{arch}.rope.scaling." + key, float, default), 1e-6)
         return width * math.log(trained / (turns * 2 * math.pi)) / (2 * math.log(base))
 
-    first = max(math.floor(pair_that_turns("yarn_beta_fast", 32.0)), 0)
-    last = min(math.ceil(pair_that_turns("yarn_beta_slow", 1.0)), width - 1)
+    first, last = pair_that_turns("yarn_beta_fast", 32.0), pair_that_turns("yarn_beta_slow", 1.0)
+    if truncate:
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, width - 1)
     stretched = np.clip((np.arange(width // 2) - first) / max(last - first, 1e-3), 0, 1)
     growth = 0.1 * math.log(max(factor, 1))
     multiplier = file.get("{arch}.rope.scaling.yarn_log_multiplier", float, 0.0)

@@ -23,11 +23,17 @@ def tensor_names() -> dict[str, str]:
         "q": "blk.{layer}.attn_q",
         "k": "blk.{layer}.attn_k",
         "v": "blk.{layer}.attn_v",
+        "qkv": "blk.{layer}.attn_qkv",
         "attn_output": "blk.{layer}.attn_output",
         "ffn_norm": "blk.{layer}.ffn_norm",
         "gate": "blk.{layer}.ffn_gate",
         "up": "blk.{layer}.ffn_up",
         "down": "blk.{layer}.ffn_down",
+        "router": "blk.{layer}.ffn_gate_inp",
+        "gate_experts": "blk.{layer}.ffn_gate_exps",
+        "up_experts": "blk.{layer}.ffn_up_exps",
+        "gate_up_experts": "blk.{layer}.ffn_gate_up_exps",
+        "down_experts": "blk.{layer}.ffn_down_exps",
         "output_norm": "output_norm",
         "output": "output",
     }
@@ -41,43 +47,52 @@ def rope(layer: Layer) -> Rope:
 @hookimpl
 def project_qkv(x: Value, layer: Layer) -> tuple[Value, Value, Value]:
     c = layer.config
-    return (
-        layer.linear(x, "q", c.heads * c.head_size),
-        layer.linear(x, "k", c.kv_heads * c.head_size),
-        layer.linear(x, "v", c.kv_heads * c.head_size),
-    )
+    sizes = {"q": c.heads * c.head_size} | dict.fromkeys("kv", c.kv_heads * c.head_size)
+    if layer.has("qkv") and not layer.has("q"):
+        q, k, v = layer.linears(x, "qkv", list(sizes.values()))
+    else:
+        q, k, v = (layer.linear(x, role, rows) for role, rows in sizes.items())
+    return q, k, v
 
 
 @hookimpl
 def attention(x: Value, layer: Layer) -> Value:
-    c = layer.config
     q, k, v = layer.project_qkv(x)
-    mixed = ops.attend(layer.rotate(q), layer.rotate(k), v, c.head_size, window=c.window)
-    return layer.linear(mixed, "attn_output", c.hidden)
+    mixed = layer.attend(layer.rotate(q), layer.rotate(k), v)
+    return layer.linear(mixed, "attn_output", layer.config.hidden)
 
 
 @hookimpl
 def feed_forward(x: Value, layer: Layer) -> Value:
     c = layer.config
-    gate = ops.activate(layer.linear(x, "gate", c.ffn), "silu")
-    return layer.linear(ops.mul(gate, layer.linear(x, "up", c.ffn)), "down", c.hidden)
+    inner = layer.gated(layer.linear(x, "gate", c.ffn), layer.linear(x, "up", c.ffn))
+    return layer.linear(inner, "down", c.hidden)
 
 
 @hookimpl
 def embed(model: Scope) -> Value:
-    return ops.embed(model.tensor("embedding", (model.config.vocab, model.config.hidden)))
+    c = model.config
+    return _scaled(ops.embed(model.tensor("embedding", (c.vocab, c.hidden))), c.scale_embedding)
 
 
 @hookimpl
 def block(x: Value, layer: Layer) -> Value:
-    x = ops.add(x, layer.attention(layer.norm(x, "attn_norm")))
-    return ops.add(x, layer.feed_forward(layer.norm(x, "ffn_norm")))
+    factor = layer.config.scale_branches
+    x = ops.add(x, _scaled(layer.attention(layer.norm(x, "attn_norm")), factor))
+    return ops.add(x, _scaled(layer.feed_forward(layer.norm(x, "ffn_norm")), factor))
 
 
 @hookimpl
 def logits(x: Value, model: Scope) -> Value:
+    c = model.config
+    if c.encoder:
+        return model.norm(x, "output_norm") if model.has("output_norm") else x
     head = "output" if model.has("output") else "embedding"
-    return model.linear(model.norm(x, "output_norm"), head, model.config.vocab)
+    x = model.linear(model.norm(x, "output_norm"), head, c.vocab)
+    if not c.cap_logits:
+        return _scaled(x, c.scale_logits)
+    squeezed = ops.activate(ops.scale(x, c.scale_logits / c.cap_logits), "tanh")
+    return ops.scale(squeezed, c.cap_logits)
 
 
 @hookimpl
@@ -88,3 +103,7 @@ def tokenizer(file: ModelFile) -> text.Tokenizer:
 @hookimpl
 def chat_template(file: ModelFile, tokenizer: text.Tokenizer) -> text.ChatTemplate:
     return text.ChatTemplate.from_file(file, tokenizer)
+
+
+def _scaled(x: Value, factor: float) -> Value:
+    return x if factor == 1 else ops.scale(x, factor)

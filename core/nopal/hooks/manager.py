@@ -60,7 +60,7 @@ def hooks_for(file: ModelFile, arch: object = None, plugins: Sequence[object] = 
     """The hooks that run this file. It is an error if no architecture claims it."""
     chosen, failures = _match(file, arch)
     if chosen is None:
-        known = ", ".join(plugin.name for plugin in registry.installed() if not plugin.error)
+        known = ", ".join(dict.fromkeys(p.name for p in registry.installed() if not p.error))
         raise ModelError(
             f"no plugin claims {file.path}, whose architecture is {file.architecture!r} "
             f"(installed: {known or 'none'}). Install a plugin for it, or start one with "
@@ -83,8 +83,7 @@ def _match(file: ModelFile, arch: object) -> tuple[Plugin | None, list[str]]:
                 claimants.append(plugin)
         except NopalError as error:
             failures.append(f"{plugin.name} ({error})")
-    extended = {base.name for plugin in claimants for base in registry.lineage(plugin)[:-1]}
-    claimants = [plugin for plugin in claimants if plugin.name not in extended]
+    claimants = registry.winners(claimants)
     if len(claimants) > 1:
         names = " and ".join(f"{plugin.name!r} ({plugin.package})" for plugin in claimants)
         raise PluginError(

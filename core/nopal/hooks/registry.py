@@ -26,6 +26,10 @@ class Plugin:
     architecture: Architecture | None = None
     error: str = ""
 
+    @property
+    def bundled(self) -> bool:
+        return self.package == "nopal"
+
 
 _lock = threading.RLock()
 _found: dict[str, tuple[Plugin, ...]] = {}
@@ -40,7 +44,11 @@ os.register_at_fork(after_in_child=_renew_lock)
 
 
 def installed(group: str = ARCHITECTURES) -> tuple[Plugin, ...]:
-    """The plugins of an entry-point group, by name, those that failed included."""
+    """The plugins of an entry-point group, by name, those that failed included.
+
+    A bundled plugin whose name an outside one has taken is listed too. The name means the outside
+    one, but the bundled one still runs the files that nobody else claims.
+    """
     if group not in _found:
         with _lock:
             if group not in _found:
@@ -62,26 +70,37 @@ def find(wanted: object, group: str) -> Plugin:
     else:
         named = [plugin for plugin in installed(group) if plugin.name == wanted]
         known = [plugin.name for plugin in installed(group) if not plugin.error]
-    for plugin in named:
-        if not plugin.error:
-            return plugin
+    if usable := _preferred([plugin for plugin in named if not plugin.error]):
+        return usable[0]
     if named:
         raise PluginError(f"plugin {wanted!r} failed to load: {named[0].error}")
     kind = "extension" if group == EXTENSIONS else "architecture"
-    raise PluginError(f"no {kind} is named {wanted!r}; installed: {', '.join(known) or 'none'}")
+    raise PluginError(
+        f"no {kind} is named {wanted!r}; installed: {', '.join(dict.fromkeys(known)) or 'none'}"
+    )
 
 
 def lineage(plugin: Plugin, among: Sequence[Plugin] | None = None) -> list[Plugin]:
     """The architectures that this one extends, base first, and then itself."""
-    usable = {p.name: p for p in (installed() if among is None else among) if not p.error}
+    usable = [p for p in (installed() if among is None else among) if not p.error]
     line = [plugin]
     while line[0].architecture is not None and (base := line[0].architecture.extends):
-        if base in (p.name for p in line):
+        named = [p for p in usable if p.name == base and not any(_same(p, q) for q in line)]
+        # A bundled plugin was tested on the bundled base, whoever has taken that name since.
+        named = [p for p in named if p.bundled] if line[0].bundled else _preferred(named)
+        if not named and base in (p.name for p in line):
             raise PluginError(f"plugin {plugin.name!r} extends {base!r} in a circle")
-        if base not in usable:
+        if not named:
             raise PluginError(f"plugin {plugin.name!r} extends {base!r}, which is not available")
-        line.insert(0, usable[base])
+        line.insert(0, named[0])
     return line
+
+
+def winners(rivals: Sequence[Plugin]) -> list[Plugin]:
+    """Of the plugins that accept one model, those that no other takes precedence over."""
+    rivals = _preferred(rivals)
+    bases = [base for plugin in rivals for base in lineage(plugin)[:-1]]
+    return [plugin for plugin in rivals if not any(_same(plugin, base) for base in bases)]
 
 
 def alias(name: str) -> str | None:
@@ -101,9 +120,13 @@ def _aliases(plugin: Plugin) -> Sequence[str]:
     return () if plugin.error or plugin.architecture is None else list(plugin.architecture.aliases)
 
 
-def _preferred(rivals: list[Plugin]) -> list[Plugin]:
-    """Installing a package must not take a name from the plugins that ship with Nopal."""
-    return [plugin for plugin in rivals if plugin.package == "nopal"] or rivals
+def _preferred(rivals: Sequence[Plugin]) -> list[Plugin]:
+    """Bundled plugins yield, so that upgrading Nopal never replaces one that a user installed."""
+    return [plugin for plugin in rivals if not plugin.bundled] or list(rivals)
+
+
+def _same(a: Plugin, b: Plugin) -> bool:
+    return a.module is b.module
 
 
 def _entry_points(group: str) -> tuple[list[metadata.EntryPoint], list[Plugin]]:
@@ -149,13 +172,13 @@ def _examine(plugin: Plugin, group: str) -> Plugin:
 
 
 def _settle_names(plugins: list[Plugin]) -> list[Plugin]:
-    """Fail the plugins that share a name, so that discovery order never picks one."""
+    """Fail the outside plugins that share a name, so that discovery order never picks one."""
     # One module under two entry points is one plugin.
     plugins = list({(p.name, p.package, id(p.module)): p for p in plugins}.values())
     settled = []
-    for plugin in sorted(plugins, key=lambda p: (p.name, p.package)):
-        rivals = [p for p in plugins if p.name == plugin.name and not p.error]
-        if not plugin.error and _preferred(rivals) != [plugin]:
+    for plugin in sorted(plugins, key=lambda p: (p.name, not p.bundled, p.package)):
+        rivals = [p for p in plugins if p.name == plugin.name and not (p.error or p.bundled)]
+        if len(rivals) > 1 and plugin in rivals:
             packages = " and ".join(sorted(p.package for p in rivals))
             plugin = replace(plugin, error=f"{packages} both register the name {plugin.name!r}")
         settled.append(plugin)

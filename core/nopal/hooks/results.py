@@ -72,7 +72,7 @@ def check_result(hook: str, result: Any, config: Config | None) -> None:
         return
     head = config.head_size
     if isinstance(result, Value):
-        width = config.vocab if hook == "logits" else config.hidden
+        width = config.vocab if hook == "logits" and not config.encoder else config.hidden
         if result.width != width:
             raise PluginError(f"it returned a value {result.width} wide; expected {width}")
     elif hook == "rope" and result.width > head:

@@ -1,8 +1,9 @@
 """What a hook is given: the model's tensors by role, and the other hooks."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import accumulate
 from typing import Any
 
 from nopal.errors import ModelError
@@ -28,16 +29,21 @@ class Build:
     used: dict[str, set[range]] = field(default_factory=dict)
     ignored: set[str] = field(default_factory=set)
     stages: dict[Stage, Value] = field(default_factory=dict)
+    shared: dict[Any, Value] = field(default_factory=dict)
 
 
 class Scope:
-    """The model as its hooks see it. Every tensor in the file must be asked for, or ignored."""
+    """The model as its hooks see it. Every tensor in the file must be asked for, or ignored.
+
+    `shared` is one dict for the whole graph, where a hook can leave a value for a later layer.
+    """
 
     def __init__(self, build: Build, index: int | None = None) -> None:
         self._build = build
         self._index = index
         self.file = build.file
-        self.config = build.config
+        self.config = build.config if index is None else build.config.for_layer(index)
+        self.shared = build.shared
 
     def has(self, role: str, part: str = "weight") -> bool:
         return self._locate(role, part)[0] in self.file.tensors
@@ -45,7 +51,10 @@ class Scope:
     def tensor(
         self, role: str, shape: tuple[int, ...] | None = None, part: str = "weight"
     ) -> Tensor:
-        """The role's weight, or its "bias". It is an error if it is missing or not of `shape`."""
+        """The role's weight, or another part: "bias", or "" for a name that has no ending.
+
+        It is an error if it is missing or not of `shape`.
+        """
         name, rows, total = self._locate(role, part)
         if name not in self.file.tensors:
             raise ModelError(f"{self.file.path} lacks the tensor {name}{self._namer(role)}")
@@ -67,15 +76,39 @@ class Scope:
         if self.has(role, part):
             self._build.ignored.add(self.tensor(role, part=part).name)
 
-    def linear(self, x: Value, role: str, rows: int | None = None) -> Value:
-        """Project x with the role's weight, and its bias if the file has one."""
-        weight = self.tensor(role, None if rows is None else (rows, x.width))
-        bias = self.tensor(role, part="bias") if self.has(role, "bias") else None
-        return ops.linear(x, weight, bias)
+    def linear(
+        self, x: Value, role: str, rows: int | None = None, *, indices: Value | None = None
+    ) -> Value:
+        """Project x with the role's weight, and its bias if the file has one.
+
+        With `indices`, the weight is a stack, as in `ops.linear`.
+        """
+        weight = self.tensor(role)
+        if rows == 1 and weight.shape == (x.width,):  # files store a matrix of one row so
+            weight = replace(weight, shape=(1, x.width))
+        elif rows is not None:
+            plain = (rows, x.width)
+            self.tensor(role, (weight.shape[0], rows, weight.shape[-1]) if indices else plain)
+        return ops.linear(x, weight, self._bias(role), indices=indices)
+
+    def linears(self, x: Value, role: str, sizes: Sequence[int]) -> tuple[Value, ...]:
+        """Project x with a weight that holds several matrices, of these numbers of rows."""
+        weight = self.tensor(role, (sum(sizes), x.width))
+        bias = self._bias(role, (sum(sizes),))
+        parts = [(stop - size, stop) for size, stop in zip(sizes, accumulate(sizes), strict=True)]
+        return tuple(ops.linear(x, weight.rows(*p), bias and bias.rows(*p)) for p in parts)
 
     def norm(self, x: Value, role: str, width: int | None = None) -> Value:
         """RMS-normalize x with the role's weight: as a whole, or in heads of `width`."""
         return ops.rms_norm(x, self.tensor(role, (width or x.width,)), self.config.norm_eps)
+
+    def layer_norm(self, x: Value, role: str, width: int | None = None) -> Value:
+        """As `norm`, but a LayerNorm, with the role's bias if the file has one."""
+        weight = self.tensor(role, (width or x.width,))
+        return ops.layer_norm(x, weight, self._bias(role), self.config.norm_eps)
+
+    def _bias(self, role: str, shape: tuple[int, ...] | None = None) -> Tensor | None:
+        return self.tensor(role, shape, "bias") if self.has(role, "bias") else None
 
     def _holder(self, role: str) -> str | None:
         """The role of the fused tensor that holds this one."""
@@ -97,7 +130,8 @@ class Scope:
         return self._name(holder, part), parts[role], max(rows.stop for rows in parts.values())
 
     def _name(self, role: str, part: str) -> str:
-        return f"{self._build.names.get(role, role)}.{part}".replace("{layer}", str(self._index))
+        name = self._build.names.get(role, role).replace("{layer}", str(self._index))
+        return f"{name}.{part}" if part else name
 
     def _answer(self, hook: str, **arguments: Any) -> Value:
         value: Value = self._build.call(hook, **arguments)
@@ -106,7 +140,7 @@ class Scope:
 
 
 class Layer(Scope):
-    """One decoder layer. Its methods call the hooks of the same name, whoever answers them."""
+    """One layer. A method with the name of a hook calls that hook, whoever answers it."""
 
     def __init__(self, build: Build, index: int) -> None:
         super().__init__(build, index)
@@ -120,6 +154,44 @@ class Layer(Scope):
     def rotate(self, x: Value) -> Value:
         """Apply the layer's RoPE to queries or keys."""
         return ops.rope(x, self.rope, self.config.head_size)
+
+    def attend(self, q: Value, k: Value, v: Value, *, sinks: Tensor | None = None) -> Value:
+        """`ops.attend`, with the layer's settings from its config."""
+        c = self.config
+        settings: dict[str, Any] = {
+            "scale": c.scale_scores,
+            "window": c.window,
+            "softcap": c.cap_scores,
+        }
+        return ops.attend(q, k, v, c.head_size, causal=not c.encoder, sinks=sinks, **settings)
+
+    def gated(self, gate: Value, up: Value) -> Value:
+        """The middle of a gated FFN: the config's function of `gate`, times `up`."""
+        return ops.mul(ops.activate(gate, self.config.gate_function), up)
+
+    def experts(
+        self,
+        x: Value,
+        indices: Value,
+        weights: Value,
+        gated: Callable[[Value, Value], Value] | None = None,
+    ) -> Value:
+        """The weighted sum of the FFNs that `top_k` chose. `gated` replaces the method."""
+        if self.has("gate_up_experts"):
+            both = self.linear(x, "gate_up_experts", indices=indices)
+            gate, up = ops.split(both, [both.width // indices.width // 2] * 2, heads=indices.width)
+        else:
+            gate, up = (self.linear(x, f"{r}_experts", indices=indices) for r in ("gate", "up"))
+        columns = self.tensor("down_experts").shape[-1]
+        if gate.width != indices.width * columns:  # one that all shared would fit `linear` too
+            raise ModelError(
+                f"the tensor {self.tensor('down_experts').name} has {columns} columns, but each "
+                f"expert's gate has {gate.width // indices.width} rows"
+            )
+        inner = (gated or self.gated)(gate, up)
+        return ops.weighted_sum(
+            self.linear(inner, "down_experts", self.config.hidden, indices=indices), weights
+        )
 
     def project_qkv(self, x: Value) -> tuple[Value, Value, Value]:
         q, k, v = self._build.call("project_qkv", x=x, layer=self)

@@ -93,7 +93,7 @@ def project_qkv(x: Value, layer: Layer) -> tuple[Value, Value, Value]:
 
 @_first
 def attention(x: Value, layer: Layer) -> Value:
-    """The attention branch, from the normalized input to the output projection."""
+    """The branch that mixes tokens, from the normalized input to the output projection."""
     raise NotImplementedError
 
 
@@ -117,7 +117,7 @@ def block(x: Value, layer: Layer) -> Value:
 
 @_first
 def logits(x: Value, model: Scope) -> Value:
-    """The logits, from the last layer's output."""
+    """The logits, from the last layer's output. For an encoder, the final hidden states."""
     raise NotImplementedError
 
 

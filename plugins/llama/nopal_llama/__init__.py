@@ -1,6 +1,6 @@
 """Llama 2 and 3.x, SmolLM2 and TinyLlama. The core's plain decoder has their tensors' names."""
 
-from nopal.plugin import Architecture, Config, Layer, ModelError, ModelFile, Rope, hookimpl
+from nopal.plugin import Architecture, Layer, ModelFile, Rope, hookimpl
 from nopal_llama.chat import chat_template
 from nopal_llama.checkpoints import convert
 
@@ -13,23 +13,20 @@ def architecture() -> Architecture:
         "smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct",
         "llama3.2": "bartowski/Llama-3.2-3B-Instruct-GGUF:Q4_K_M",
         "llama3.2:1b": "bartowski/Llama-3.2-1B-Instruct-GGUF:Q4_K_M",
+        "llama3.1": "bartowski/Meta-Llama-3.1-8B-Instruct-GGUF:Q4_K_M",
+        "llama3": "bartowski/Meta-Llama-3-8B-Instruct-GGUF:Q4_K_M",
+        "tinyllama": "TheBloke/TinyLlama-1.1B-Chat-v1.0-GGUF:Q4_K_M",
+        "smollm2:360m": "HuggingFaceTB/SmolLM2-360M-Instruct",
+        "smollm2:1.7b": "HuggingFaceTB/SmolLM2-1.7B-Instruct",
     }
+    for tagged in ("smollm2:135m", "llama3.2:3b", "llama3.1:8b", "llama3:8b", "tinyllama:1.1b"):
+        aliases[tagged] = aliases[tagged.partition(":")[0]]
     return Architecture("llama", "Llama 2 and 3.x, SmolLM2, TinyLlama", aliases=aliases)
 
 
 @hookimpl
 def claims(file: ModelFile) -> bool:
     return file.architecture == "llama"
-
-
-@hookimpl
-def load_config(file: ModelFile) -> Config:
-    if experts := file.get("{arch}.expert_count", int, 0):
-        raise ModelError(
-            f"{file.path} is a mixture of {experts} experts (expert_count), like Mixtral; "
-            "the tensors ffn_gate_inp and ffn_*_exps are not supported"
-        )
-    return Config.from_file(file)
 
 
 @hookimpl

@@ -14,7 +14,11 @@ __all__ = ["chat_template", "convert", "tokenizer"]
 def architecture() -> Architecture:
     phi35 = "bartowski/Phi-3.5-mini-instruct-GGUF:Q4_K_M"
     aliases = dict.fromkeys(("phi3.5", "phi3.5:mini", "phi-3.5", "phi-3.5-mini"), phi35)
-    aliases["phi3"] = "bartowski/Phi-3-mini-4k-instruct-GGUF:Q4_K_M"
+    aliases["phi3.5:3.8b"] = phi35
+    phi3 = "bartowski/Phi-3-mini-4k-instruct-GGUF:Q4_K_M"
+    aliases |= dict.fromkeys(("phi3", "phi3:mini", "phi3:3.8b"), phi3)
+    phi4 = "unsloth/Phi-4-mini-instruct-GGUF:Q4_K_M"
+    aliases |= dict.fromkeys(("phi4-mini", "phi4-mini:3.8b"), phi4)
     return Architecture("phi3", "Phi-3 4K and 128K, Phi-3.5, Phi-4-mini", aliases=aliases)
 
 
@@ -33,7 +37,7 @@ def load_config(file: ModelFile) -> Config:
 
 @hookimpl
 def tensor_names() -> dict[str, str]:
-    return {"qkv": "blk.{layer}.attn_qkv", "gate_up": "blk.{layer}.ffn_up"}
+    return {"gate_up": "blk.{layer}.ffn_up"}
 
 
 @hookimpl

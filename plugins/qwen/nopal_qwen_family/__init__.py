@@ -1,8 +1,89 @@
-"""Qwen 2 to 3.5."""
+"""Qwen. 2 is the plain decoder with QKV biases, 3 normalizes heads, and 3.5 is in `hybrid`."""
 
-from nopal.plugin import Architecture, hookimpl
+import re
+from collections.abc import Generator
+
+from nopal.plugin import Architecture, Config, Layer, ModelFile, Scope, Value, hookimpl, ops
+from nopal_qwen_family import hybrid
+from nopal_qwen_family.aliases import ALIASES
+
+QKV = tuple[Value, Value, Value]
+HYBRIDS = ("qwen35", "qwen35moe")
 
 
 @hookimpl
 def architecture() -> Architecture:
-    return Architecture("qwen", "Qwen 2 to 3.5")
+    return Architecture("qwen", "Qwen2 to Qwen3.5, with or without experts", aliases=ALIASES)
+
+
+@hookimpl
+def claims(file: ModelFile) -> bool:
+    return file.architecture in ("qwen2", "qwen3", "qwen3moe", *HYBRIDS)
+
+
+@hookimpl
+def load_config(file: ModelFile) -> Config:
+    # The last layers may be for predicting further tokens, which plain decoding does not do.
+    extra = file.get("{arch}.nextn_predict_layers", int, 0)
+    sizes = {"layers": file.get("{arch}.block_count", int) - max(extra, 0)}
+    if f"{file.architecture}.feed_forward_length" not in file.metadata:
+        sizes["ffn"] = file.get("{arch}.expert_feed_forward_length", int)
+    return Config.from_file(file, **sizes)
+
+
+@hookimpl
+def tensor_names() -> dict[str, str]:
+    shared = {f"shared_{r}": f"blk.{{layer}}.ffn_{r}_shexp" for r in ("gate", "up", "down")}
+    heads = {f"{r}_norm": f"blk.{{layer}}.attn_{r}_norm" for r in "qk"}
+    return shared | heads | {"shared_router": "blk.{layer}.ffn_gate_inp_shexp"}
+
+
+@hookimpl
+def embed(model: Scope) -> None:
+    """Leave the embedding to the default, and set aside the layers that do not run."""
+    extra = range(model.config.layers, model.file.get("{arch}.block_count", int))
+    for name in model.file.tensors:
+        if (found := re.match(r"blk\.(\d+)\.", name)) and int(found[1]) in extra:
+            model.ignore(name, "")
+
+
+@hookimpl(wrapper=True)
+def project_qkv(layer: Layer) -> Generator[None, QKV, QKV]:
+    q, k, v = yield
+    if layer.file.architecture == "qwen2":
+        return q, k, v
+    size = layer.config.head_size
+    return layer.norm(q, "q_norm", size), layer.norm(k, "k_norm", size), v
+
+
+@hookimpl
+def attention(x: Value, layer: Layer) -> Value | None:
+    if layer.file.architecture not in HYBRIDS:
+        return None
+    return hybrid.delta_net(x, layer) if hybrid.recurs(layer) else hybrid.gated_attention(x, layer)
+
+
+@hookimpl
+def feed_forward(x: Value, layer: Layer) -> Value | None:
+    if not layer.has("router"):
+        return None
+    scores = layer.linear(x, "router")
+    chosen = ops.top_k(scores, layer.file.get("{arch}.expert_used_count", int))
+    if layer.file.get("{arch}.expert_weights_norm", bool, True):
+        weights = ops.softmax(ops.take(scores, chosen))
+    else:
+        weights = ops.take(ops.softmax(scores), chosen)
+    routed = layer.experts(x, chosen, weights)
+    if layer.file.architecture not in HYBRIDS:
+        return routed
+    inner = layer.gated(layer.linear(x, "shared_gate"), layer.linear(x, "shared_up"))
+    share = ops.activate(layer.linear(x, "shared_router", 1), "sigmoid")
+    return ops.add(routed, ops.mul(layer.linear(inner, "shared_down", x.width), share))
+
+
+@hookimpl
+def block(x: Value, layer: Layer) -> Value | None:
+    if layer.file.architecture not in HYBRIDS:
+        return None
+    x = ops.add(x, layer.attention(layer.norm(x, "attn_norm")))
+    return ops.add(x, layer.feed_forward(layer.norm(x, "blk.{layer}.post_attention_norm")))
