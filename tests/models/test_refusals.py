@@ -42,9 +42,9 @@ def test_an_unused_tensor_is_named(name, tmp_path):
     assert re.search(f"does not use.*{name}", refusal(model, tmp_path))
 
 
-def test_mixtral_says_llama_and_is_refused(tmp_path):
+def test_a_file_that_declares_experts_must_have_them(tmp_path):
     model = tiny_model("llama", metadata={"{arch}.expert_count": 8})
-    assert re.search("8 experts.*Mixtral", refusal(model, tmp_path))
+    assert "lacks the tensor blk.0.ffn_gate_inp.weight" in refusal(model, tmp_path)
 
 
 def test_an_unknown_architecture_is_named(tmp_path):

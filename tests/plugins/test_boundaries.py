@@ -7,17 +7,15 @@ from pathlib import Path
 
 import pytest
 
+from nopal.text.pre_tokenizers import KNOWN
+
 ROOT = Path(__file__).parents[2]
 PUBLIC = ("nopal.plugin", "nopal.plugin.text", "nopal.plugin.convert")
-FAMILY = re.compile(r"llama|mistral|phi_?\d|qwen|gemma", re.IGNORECASE)
-# GGUF's own words: its name for SentencePiece, its names for a pre-tokenizer, and an enum.
-FORMAT_WORDS = {
-    "text/vocabulary.py": {"llama"},
-    "convert/vocabulary.py": {"llama"},
-    "testing/tiny.py": {"llama"},
-    "text/pre_tokenizers.py": {"llama-bpe", "llama3", "llama-v3"},
-    "convert/pipeline.py": {"LlamaFileType"},
-}
+FAMILY = re.compile(r"llama|mi[sx]tral|phi_?\d|qwen|gemma|lfm2|gpt.oss|nomic", re.IGNORECASE)
+# GGUF's own words: its names for kinds of vocabulary and for pre-tokenizers, and an enum.
+FORMAT_WORDS = {"llama", "gemma4", "LlamaFileType", *KNOWN}
+# Only the code that reads or writes those may use them.
+FORMAT_FILES = ("text/", "convert/", "testing/tiny.py")
 
 
 def private_names(source, package):
@@ -46,22 +44,23 @@ def family_words(source):
     return {word for word in re.findall(r"[\w-]+", ast.unparse(tree)) if FAMILY.search(word)}
 
 
-@pytest.mark.parametrize("family", ["llama", "mistral", "phi3"])
-def test_a_built_in_plugin_uses_only_public_names(family):
-    paths = list((ROOT / "plugins" / family).rglob("*.py"))
+@pytest.mark.parametrize("package", sorted(ROOT.glob("plugins/*/nopal_*")), ids=lambda p: p.name)
+def test_a_built_in_plugin_uses_only_public_names(package):
+    paths = list(package.rglob("*.py"))
     assert paths
     for path in paths:
-        assert private_names(path.read_text("utf-8"), f"nopal_{family}") == [], path
+        assert private_names(path.read_text("utf-8"), package.name) == [], path
 
 
 def test_the_core_names_no_architecture():
     core = ROOT / "core" / "nopal"
-    found = {
-        path.relative_to(core).as_posix(): words
-        for path in core.rglob("*.py")
-        if (words := family_words(path.read_text("utf-8")))
-    }
-    assert found == FORMAT_WORDS
+    found = {}
+    for path in core.rglob("*.py"):
+        name = path.relative_to(core).as_posix()
+        allowed = FORMAT_WORDS if name.startswith(FORMAT_FILES) else set()
+        if words := family_words(path.read_text("utf-8")) - allowed:
+            found[name] = words
+    assert found == {}
 
 
 def test_the_kernels_name_no_architecture():

@@ -12,7 +12,7 @@ from commands import failure, output, parsed
 from nopal.hooks import registry
 from nopal.testing import tiny_model
 
-BUILT_IN = {"llama", "mistral", "phi3"}
+BUILT_IN = {"bert", "gemma", "gpt-oss", "lfm2", "llama", "mistral", "phi3", "qwen"}
 HALVE = """
 from nopal.plugin import hookimpl, ops
 @hookimpl(wrapper=True)
@@ -124,12 +124,43 @@ def test_two_plugins_with_one_name_both_fail(install, llama):
         assert errors()[package] == "first and second both register the name 'twin'"
 
 
-def test_a_built_in_name_cannot_be_taken(install, llama):
+def test_an_outside_plugin_takes_a_bundled_name_and_the_files_that_it_claims(install, llama):
     before = logits(llama)
     registry._found.clear()
-    install("rival", source("llama", "True") + HALVE, name="llama")
-    np.testing.assert_array_equal(logits(llama), before)
-    assert "both register the name 'llama'" in errors()["rival"]
+    install("rival", source("llama", "file.architecture == 'llama'") + HALVE, name="llama")
+    assert not np.allclose(logits(llama), before, atol=0.01)
+    np.testing.assert_array_equal(logits(llama, arch="llama"), logits(llama))
+    assert errors() == {}
+    assert "(yields to rival)" in output("list-archs")
+
+
+def test_a_bundled_plugin_still_runs_what_its_namesake_leaves(install, llama, cholla, tmp_path):
+    mistral = tiny_model("llama", control_tokens=["[INST]", "[/INST]"]).write(tmp_path / "m.gguf")
+    before = [logits(llama), logits(mistral)]
+    registry._found.clear()
+    install("rival", source("llama") + HALVE, name="llama")
+    assert (runner(cholla), runner(mistral)) == ("llama", "mistral")
+    np.testing.assert_array_equal([logits(llama), logits(mistral)], before)
+
+
+def test_an_outside_plugin_may_extend_the_bundled_one_whose_name_it_takes(install, llama):
+    install("rival", source("llama", "True", extends="llama") + HALVE, name="llama")
+    hooks = parsed("inspect", llama, "--graph")["hooks"]
+    assert (hooks["rope"], hooks["feed_forward"]) == (["llama"], ["core", "llama"])
+
+
+def test_an_outside_plugin_wins_a_file_and_an_alias(install, llama):
+    code = source("mine", "file.architecture == 'llama'")
+    install("mine", code.replace("extends=None", "aliases={'qwen3': 'me/mine'}"))
+    assert runner(llama) == "mine"
+    assert registry.alias("qwen3") == "me/mine"
+    assert runner(llama, arch="llama") == "llama"
+
+
+def test_a_broken_namesake_takes_nothing(install, llama):
+    install("rival", "raise RuntimeError('no luck')", name="llama")
+    assert runner(llama) == runner(llama, arch="llama") == "llama"
+    assert "no luck" in errors()["rival"]
 
 
 def test_two_claimants_are_named_and_arch_chooses(install, cholla):

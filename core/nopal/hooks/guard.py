@@ -16,6 +16,7 @@ Function = Callable[..., Any]
 Observer = Callable[[str, str, Any], None]  # told the plugin, the hook and the result
 
 _UNWRAPPABLE = ("architecture", "claims", "tensor_names", "fused_weights")
+_OPTIONAL = ("convert", "adapter_layout")  # there is no default, so nobody need answer
 
 
 def guarded(name: str, plugin: object, observer: Observer | None = None) -> SimpleNamespace:
@@ -113,7 +114,7 @@ def _guard(name: str, hook: str, function: Function, observer: Observer | None) 
     def wrapper(*args: Any) -> Generator[None, Any, Any]:
         with _blamed(where):
             result = yield from _once(call(args))
-            return None if result is None and hook == "convert" else accept(result, args)
+            return None if result is None and hook in _OPTIONAL else accept(result, args)
 
     wraps = inspect.isgeneratorfunction(function)
     stand_in: Function = wrapper if wraps else plain

@@ -58,7 +58,7 @@ RESULTS: dict[str, tuple[str, Test]] = {
     **dict.fromkeys(("attention", "feed_forward", "embed", "block", "logits"), _is(Value)),
     "tokenizer": _is(Tokenizer),
     "chat_template": _is(ChatTemplate),
-    "convert": _is(Conversion),
+    **dict.fromkeys(("convert", "adapter_layout"), _is(Conversion)),
 }
 
 

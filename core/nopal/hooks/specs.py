@@ -137,3 +137,12 @@ def chat_template(file: ModelFile, tokenizer: Tokenizer) -> ChatTemplate:
 def convert(checkpoint: Checkpoint) -> Conversion | None:
     """How a Hugging Face checkpoint becomes a GGUF, or None if it is not this architecture's."""
     raise NotImplementedError
+
+
+@_first
+def adapter_layout(file: ModelFile) -> Conversion | None:
+    """How a PEFT adapter's modules map to this file's tensors, if not by the usual names.
+
+    Only the Conversion's `names` are read.
+    """
+    raise NotImplementedError

@@ -55,7 +55,7 @@ def attention(x: Value, layer: Layer) -> Value | None:
 
 @hookimpl
 def feed_forward(x: Value, layer: Layer) -> Value | None:
-    if not layer.has("router"):
+    if not layer.file.get("{arch}.expert_count", int, 0):
         return None
     scores = layer.linear(x, "router")
     chosen = ops.top_k(scores, layer.file.get("{arch}.expert_used_count", int))
