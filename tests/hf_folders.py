@@ -66,6 +66,16 @@ def write_tokenizer(folder):
     write_json(folder / "tokenizer_config.json", settings)
 
 
+def write_pooling(folder, pooling, length, more=()):
+    """The files that sentence-transformers adds to a model."""
+    paths = {"Transformer": "", "Pooling": "1_Pooling"} | {kind: f"2_{kind}" for kind in more}
+    modules = [{"type": f"sentence_transformers.models.{k}", "path": v} for k, v in paths.items()]
+    write_json(folder / "modules.json", modules)
+    write_json(folder / "sentence_bert_config.json", {"max_seq_length": length})
+    (folder / "1_Pooling").mkdir()
+    write_json(folder / "1_Pooling" / "config.json", pooling)
+
+
 def random_weights(seed=0, **changes):
     config = CONFIG | changes
     hidden, ffn, vocab = (config[k] for k in ("hidden_size", "intermediate_size", "vocab_size"))

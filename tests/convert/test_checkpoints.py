@@ -15,6 +15,7 @@ from hf_folders import (
     random_weights,
     write_folder,
     write_json,
+    write_pooling,
 )
 from nopal.convert.pipeline import convert_folder
 from nopal.convert.plan import adjacent_order, plan_for
@@ -87,6 +88,8 @@ def test_converting_needs_no_torch_and_no_utf8_locale(tmp_path, expected):
         ("tokenizer_config.json", b'{"added_tokens_decoder": [3]}', "malformed tokenizer"),
         ("added_tokens.json", b'{"<a>": 1e999}', "added_tokens.json: the token id inf"),
         ("generation_config.json", b'{"eos_token_id": ["2"]}', "config.json: the token id '2'"),
+        ("generation_config.json", b'{"top_p": "0.9"}', "top_p should be a number"),
+        ("modules.json", b'[{"type": "Pooling", "path": "../x"}]', "should list modules"),
         ("chat_template.JINJA", b"{{ x }}", "must be named chat_template.jinja"),
         ("chat_template.jinja", b"", "chat_template.jinja is empty"),
         ("tokenizer.json", b'{"model": {"type": "Unigram"}}', "only BPE"),
@@ -112,13 +115,12 @@ def test_a_bad_file_is_named(tmp_path, name, data, message):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "mixtral"}, "whose model_type is 'mixtral'"),
+        ({"model_type": "saguaro"}, "whose model_type is 'saguaro'"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "scaling type 'dynamic'"),
         ({"rope_scaling": {"type": "linear"}}, "lacks the RoPE setting factor"),
         ({"rope_scaling": {"type": "yarn", "truncate": False}}, "truncate"),
         ({"hidden_act": "gelu"}, "hidden_act is 'gelu'"),
         ({"model_type": "mistral", "layer_types": ["full_attention"] * 2}, "layer_types"),
-        ({"quantization_config": {"quant_method": "gptq"}}, "already quantized"),
         ({"hidden_size": "64"}, "hidden_size should be int"),
         ({"hidden_size": None}, "lacks hidden_size"),
         ({"num_hidden_layers": 3}, "lacks the tensor blk.2."),
@@ -148,6 +150,47 @@ def test_a_config_that_cannot_be_honoured_is_refused(tmp_path, changes, message)
 def test_a_bad_tensor_is_named(tmp_path, changes, message):
     weights = {name: v for name, v in (random_weights() | changes).items() if v is not None}
     assert message in refusal(write_folder(tmp_path / "model", weights))
+
+
+@pytest.mark.parametrize("method", ["bitsandbytes", "gptq", "fp8"])
+def test_the_weights_say_whether_a_quantization_config_is_stale(tmp_path, expected, method):
+    settings = {"quantization_config": {"quant_method": method}}
+    packed = random_weights() | {UP: np.ones((3072, 1), np.uint8)}
+    assert "already quantized" in refusal(write_folder(tmp_path / "model", packed, **settings))
+    assert converted(write_folder(tmp_path / "model", **settings)).read_bytes() == expected
+
+
+@pytest.mark.parametrize(("sample", "temperature"), [(True, 0.5), (False, 0.0)])
+def test_the_makers_sampling_defaults_are_carried(tmp_path, sample, temperature):
+    folder = write_folder(tmp_path / "model")
+    given = {"temperature": 0.5, "top_k": 20, "top_p": 1, "min_p": None, "repetition_penalty": 1.25}
+    write_json(folder / "generation_config.json", given | {"do_sample": sample})
+    metadata, _ = gguf_contents(converted(folder))
+    found = {k.rpartition(".")[2]: v for k, v in metadata.items() if ".sampling." in k}
+    assert found == {"temp": temperature, "top_k": 20, "top_p": 1.0, "penalty_repeat": 1.25}
+
+
+def test_a_decoder_that_embeds_keeps_its_pooling_and_needs_no_head(tmp_path):
+    weights = {k.removeprefix("model."): v for k, v in random_weights().items() if "lm_" not in k}
+    folder = write_folder(tmp_path / "model", weights)
+    write_pooling(folder, {"pooling_mode_lasttoken": True, "include_prompt": True}, 100)
+    metadata, _ = gguf_contents(converted(folder))
+    assert (metadata["llama.pooling_type"], metadata["llama.context_length"]) == (3, 100)
+
+
+@pytest.mark.parametrize(
+    ("pooling", "modules", "message"),
+    [
+        ({"pooling_mode_max_tokens": True}, (), "max_tokens"),
+        ({"pooling_mode_cls_token": True, "pooling_mode_mean_tokens": True}, (), "'cls', 'mean'"),
+        ({"pooling_mode": "weightedmean"}, (), "weightedmean"),
+        ({"pooling_mode": "mean"}, ("Dense",), "a Dense module"),
+    ],
+)
+def test_an_embedder_that_gguf_cannot_describe_is_refused(tmp_path, pooling, modules, message):
+    folder = write_folder(tmp_path / "model")
+    write_pooling(folder, pooling, 100, modules)
+    assert message in refusal(folder)
 
 
 def test_a_short_missing_or_outside_shard_is_named(tmp_path):

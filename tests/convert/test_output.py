@@ -83,7 +83,7 @@ def test_memory_stays_below_one_tensor(tmp_path):
     convert_folder(folder, tmp_path / "imports.gguf", "F16")
     tracemalloc.start()
     try:
-        convert_folder(folder, tmp_path / "out.gguf")
+        convert_folder(folder, tmp_path / "out.gguf", threads=2)
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
@@ -93,7 +93,7 @@ def test_memory_stays_below_one_tensor(tmp_path):
 def test_the_command_shows_progress_and_a_report(folder, tmp_path):
     result = CliRunner().invoke(convert, [str(folder), str(tmp_path / "a.gguf"), "--type", "q4_0"])
     assert result.exit_code == 0
-    assert re.fullmatch(r"Converting \S+ to Q4_0 \(0\.4 MB\)\n", result.stderr)
+    assert re.fullmatch(r"Converting \S+ to Q4_0 \(0\.4 MiB\)\n", result.stderr)
     assert "Tensors: 15 Q4_0, 5 F32, 1 Q8_0" in result.stdout
     snrs = sorted(t.snr for t in convert_folder(folder, tmp_path / "b.gguf", "Q4_0").tensors)[:16]
     for label, snr in (("mean", np.mean(snrs)), ("median", np.median(snrs)), ("worst.*", snrs[0])):
@@ -121,16 +121,31 @@ def convert_in_a_process(folder, output, fate):
     return subprocess.run(command, capture_output=True, text=True)
 
 
-def test_a_killed_conversion_leaves_no_model_and_the_next_tidies_up(folder, tmp_path):
+@pytest.mark.parametrize("name", ["out.gguf", "another.gguf"])
+def test_a_killed_conversion_leaves_no_model_and_the_next_tidies_up(folder, tmp_path, name):
     output = tmp_path / "out.gguf"
     output.write_bytes(b"precious")
     assert convert_in_a_process(folder, output, "killed").returncode == -signal.SIGKILL
     assert output.read_bytes() == b"precious"
-    (draft,) = set(tmp_path.iterdir()) - {output}
+    (draft,) = tmp_path.glob(".*.part")
     with pytest.raises(ModelError, match="not a GGUF"):
         ModelFile(draft)
-    convert_folder(folder, output, force=True)
-    assert list(tmp_path.iterdir()) == [output]
+    convert_folder(folder, tmp_path / name, force=True)
+    assert set(tmp_path.iterdir()) == {output, tmp_path / name}
+
+
+def test_tidying_spares_a_conversion_that_is_running_and_the_users_files(folder, tmp_path):
+    own = [tmp_path / name for name in ("film.part", ".nopal-notes.part")]
+    for path in [*own, tmp_path / ".nopal-0123456789abcdef.part"]:
+        path.touch()
+
+    def meanwhile(label, done, total):
+        if not done:
+            convert_folder(folder, tmp_path / "inner.gguf")
+
+    outer = convert_folder(folder, tmp_path / "outer.gguf", progress=meanwhile).path
+    assert outer.read_bytes() == (tmp_path / "inner.gguf").read_bytes()
+    assert set(tmp_path.iterdir()) == {*own, outer, tmp_path / "inner.gguf"}
 
 
 def test_running_out_of_room_harms_nothing(folder, tmp_path):

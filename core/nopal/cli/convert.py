@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from statistics import fmean, median
 from typing import TYPE_CHECKING
@@ -13,10 +14,11 @@ import click
 
 from nopal import sources
 from nopal.checks import real
-from nopal.cli.progress import progress_bars, size_text
+from nopal.cli.progress import progress_bars
 from nopal.cli.terminal import printable
 from nopal.convert import atomic
-from nopal.convert.folder import SNR_FLOOR, TYPES
+from nopal.convert.folder import SNR_FLOOR, TYPES, default_floor
+from nopal.sizes import size_text
 from nopal.sources.names import Name, identify
 
 if TYPE_CHECKING:
@@ -42,10 +44,11 @@ WORST_SHOWN = 5
     "--snr-floor",
     type=float,
     metavar="DB",
-    default=SNR_FLOOR,
-    show_default=True,
-    help="A tensor whose signal-to-noise ratio is lower gets a finer type.",
+    help="A tensor whose signal-to-noise ratio is lower gets a finer type. The default is "
+    f"{SNR_FLOOR:g}, or 0 for the K types.",
 )
+@click.option("--lora", metavar="ADAPTER", help="Merge a PEFT folder or repo, or a GGUF adapter.")
+@click.option("--threads", "-t", type=int, metavar="N", help="The default is every usable core.")
 @click.option("--arch", metavar="NAME", help="The plugin that converts, if several could.")
 @click.option("--pre-tokenizer", metavar="NAME", help="The tokenizer.ggml.pre of a byte BPE.")
 def convert(
@@ -53,27 +56,37 @@ def convert(
     output: Path,
     kind: str,
     force: bool,
-    snr_floor: float,
+    snr_floor: float | None,
+    lora: str | None,
+    threads: int | None,
     arch: str | None,
     pre_tokenizer: str | None,
 ) -> None:
-    """Convert a Hugging Face model to a GGUF, and report the quality.
+    """Convert or quantize a model to a GGUF, and report the quality.
 
-    SOURCE is a folder or an owner/repo with config.json and safetensors.
+    SOURCE is a folder or an owner/repo with config.json and safetensors, or a GGUF of type F16,
+    BF16 or Q8_0: a file or an owner/repo:TYPE.
     """
-    from nopal.convert.pipeline import convert_folder
+    from nopal.convert.pipeline import convert_folder, convert_gguf
 
+    snr_floor = default_floor(kind) if snr_floor is None else snr_floor
     real("--snr-floor", snr_floor, 0)
     atomic.check_writable(output, replace=force)  # before a long download, not after
     named = identify(source)
     with progress_bars() as progress:
-        report = convert_folder(
-            sources.checkpoint_folder(source, progress=progress, arch=arch),
+        if named.quant if isinstance(named, Name) else not named.is_dir():
+            run = partial(convert_gguf, sources.resolve(source, progress=progress))
+        else:
+            folder = sources.checkpoint_folder(source, progress=progress, arch=arch)
+            name = named.repo.partition("/")[2] if isinstance(named, Name) else None
+            run = partial(convert_folder, folder, name=name)
+        report = run(
             output,
             kind,
             force=force,
             snr_floor=snr_floor,
-            name=named.repo.partition("/")[2] if isinstance(named, Name) else None,
+            lora=lora,
+            threads=threads,
             arch=arch,
             pre_tokenizer=pre_tokenizer,
             progress=progress,

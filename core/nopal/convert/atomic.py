@@ -1,8 +1,9 @@
 """Write a file that appears whole or not at all."""
 
-import fcntl
 import hashlib
 import os
+import re
+import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -15,31 +16,25 @@ class AlreadyExistsError(ModelError):
     """The file is there, perhaps because another process has just finished it."""
 
 
-def draft_of(path: Path) -> Path:
-    """Where `path` is written until it is whole. The next writer reuses what a killed one left."""
-    return path.with_name(f".nopal-{hashlib.sha256(os.fsencode(path.name)).hexdigest()[:16]}.part")
-
-
 @contextmanager
 def writing(path: Path, *, replace: bool) -> Iterator[BinaryIO]:
-    """Open the draft, and move it into place if the block succeeds. Writers take turns."""
+    """Open a hidden draft, and move it into place if the block succeeds. Writers take turns.
+
+    The drafts that killed writers left in that folder are removed, whatever they were for.
+    """
     check_writable(path, replace=replace)
-    draft = draft_of(path)
+    stem = f".nopal-{hashlib.sha256(os.fsencode(path.name)).hexdigest()[:16]}"
+    draft = path.with_name(f"{stem}-{secrets.token_hex(4)}.part")
     try:
-        with _locked(draft) as file:
-            try:
-                check_writable(path, replace=replace)
-                file.truncate(0)
+        remove_abandoned(path.parent)
+        with _turn(path.parent, stem, wait=True):
+            check_writable(path, replace=replace)
+            with draft.open("x+b") as file:
                 yield file
                 file.flush()
                 os.fsync(file.fileno())
-                check_writable(path, replace=replace)
-                draft.replace(path)
-            except BaseException:
-                # After the move, that name may be the next writer's draft.
-                if _is_at(file, draft):
-                    draft.unlink()
-                raise
+            check_writable(path, replace=replace)
+            draft.replace(path)
     except OSError as error:
         raise ModelError(f"cannot write {path}: {error.strerror or error}") from error
 
@@ -56,22 +51,28 @@ def check_writable(path: Path, *, replace: bool) -> None:
         raise AlreadyExistsError(f"{path} exists; choose another name, or replace it with --force")
 
 
+def remove_abandoned(folder: Path) -> None:
+    """Delete the drafts in the folder whose writers are gone."""
+    matches = (re.match(r"\.nopal-[0-9a-f]{16}", file.name) for file in folder.glob(".nopal-*"))
+    for stem in {found[0] for found in matches if found}:
+        with suppress(OSError), _turn(folder, stem, wait=False):  # it may be in use, or another's
+            pass
+
+
 @contextmanager
-def _locked(draft: Path) -> Iterator[BinaryIO]:
-    while True:
-        with os.fdopen(
-            os.open(draft, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666), "r+b"
-        ) as file:
-            fcntl.flock(file, fcntl.LOCK_EX)
-            if _is_at(file, draft):  # or else the writer before us moved or removed it
-                try:
-                    yield file
-                finally:
-                    fcntl.flock(file, fcntl.LOCK_UN)  # a forked child may share the descriptor
-                return
+def _turn(folder: Path, stem: str, *, wait: bool) -> Iterator[None]:
+    """Be the one writer of a file. Its drafts are deleted before and after."""
+    from filelock import FileLock
 
+    def tidy() -> None:
+        for draft in folder.glob(f"{stem}*.part"):
+            draft.unlink(missing_ok=True)
 
-def _is_at(file: BinaryIO, path: Path) -> bool:
-    with suppress(FileNotFoundError):
-        return os.path.samestat(os.fstat(file.fileno()), path.stat())
-    return False
+    lock = folder / f"{stem}.lock"
+    with FileLock(lock, timeout=-1 if wait else 0):
+        try:
+            tidy()
+            yield
+        finally:
+            tidy()
+            lock.unlink(missing_ok=True)

@@ -21,12 +21,30 @@ def model_metadata(checkpoint: Checkpoint, conversion: Conversion) -> dict[str, 
         "attention.value_length": checkpoint.head_size,
         "attention.layer_norm_rms_epsilon": checkpoint.get("rms_norm_eps", float, None),
         "rope.dimension_count": checkpoint.rope_width,
-        "rope.freq_base": checkpoint.get("rope.theta", float, 10000.0),
+        **_rope(checkpoint, conversion, context),
     }
+    return {f"{{arch}}.{key}": value for key, value in keys.items()}
+
+
+def _rope(checkpoint: Checkpoint, conversion: Conversion, context: int) -> dict[str, Any]:
+    keys: dict[str, Any] = {
+        "freq_base": checkpoint.get("rope.theta", float, 10000.0),
+        "freq_base_swa": checkpoint.get("rope_local_base_freq", float, None),
+    }
+    if checkpoint.get("rope.type", str) == "per-layer" and "per-layer" in conversion.rope_types:
+        windowed = checkpoint.for_layers("sliding_attention")
+        checkpoint = checkpoint.for_layers("full_attention")
+        keys["freq_base"] = checkpoint.get("rope.theta", float)
+        keys["freq_base_swa"] = windowed.get("rope.theta", float)
+        if windowed.get("rope.type", str) not in ("default", "per-layer"):
+            raise ModelError(
+                f"{checkpoint.folder} scales the RoPE of its sliding_attention layers, which GGUF "
+                "cannot say"
+            )
     if checkpoint.get("rope.type", str) not in ("default", *conversion.rope_types):
         scaling = _scaling(checkpoint, conversion, context)
-        keys |= {f"rope.scaling.{key}": value for key, value in scaling.items()}
-    return {f"{{arch}}.{key}": value for key, value in keys.items()}
+        keys |= {f"scaling.{key}": value for key, value in scaling.items()}
+    return {f"rope.{key}": value for key, value in keys.items()}
 
 
 def _scaling(checkpoint: Checkpoint, conversion: Conversion, context: int) -> dict[str, Any]:
@@ -34,6 +52,13 @@ def _scaling(checkpoint: Checkpoint, conversion: Conversion, context: int) -> di
     if kind == "linear":
         return {"type": kind, "factor": checkpoint.get("rope.factor", float)}
     if kind == "yarn":
+        # llama.cpp ignores the key, so only a plugin that writes it may have it off.
+        stated = "{arch}.rope.scaling.yarn_truncate" in conversion.metadata
+        if not stated and not checkpoint.get("rope.truncate", bool, True):
+            raise ModelError(
+                f"{checkpoint.folder} uses YaRN with truncate off, which is not supported for "
+                f"{checkpoint.model_type}"
+            )
         return _yarn(checkpoint, context)
     supported = ", ".join(sorted({"linear", "yarn", *conversion.rope_types}))
     raise ModelError(
@@ -43,8 +68,6 @@ def _scaling(checkpoint: Checkpoint, conversion: Conversion, context: int) -> di
 
 
 def _yarn(checkpoint: Checkpoint, context: int) -> dict[str, Any]:
-    if not checkpoint.get("rope.truncate", bool, True):
-        raise ModelError(f"{checkpoint.folder} uses YaRN with truncate off, which GGUF cannot say")
     trained = checkpoint.get("rope.original_max_position_embeddings", int, context)
     factor = checkpoint.get("rope.factor", float, context / max(trained, 1))
 

@@ -10,7 +10,8 @@ from nopal.textfile import read_text
 
 Progress = Callable[[str, int, int], None]  # told a task's label, the bytes done, and the total
 
-TYPES = ("F16", "BF16", "Q8_0", "Q4_0")
+K_MIXES = ("Q6_K", "Q5_K_M", "Q4_K_M")
+TYPES = ("F16", "BF16", "Q8_0", *K_MIXES, "Q4_0")
 SNR_FLOOR = 20.0  # dB
 INDEX = "model.safetensors.index.json"
 SETTINGS = (
@@ -23,9 +24,17 @@ SETTINGS = (
     "chat_template.json",
     "tokenizer.json",
     "tokenizer.model",
+    "vocab.txt",
+    "modules.json",
+    "sentence_bert_config.json",
     INDEX,
 )
 LFS_POINTER = "version https://git-lfs"
+
+
+def default_floor(type: str) -> float:
+    """A K mix has chosen each tensor's type already, so only an overflow raises one."""
+    return 0.0 if type in K_MIXES else SNR_FLOOR
 
 
 def read_model_text(path: Path) -> str:
@@ -42,13 +51,24 @@ def read_json(path: Path, *, required: bool = False) -> dict[str, Any]:
     """The JSON object in a file, which is empty if an optional file is absent."""
     if not required and not path.exists():
         return {}
-    try:
-        found = json.loads(read_model_text(path))
-    except (ValueError, RecursionError) as error:
-        raise ModelError(f"{path} is not valid JSON: {error}") from None
+    found = _parsed(path)
     if not isinstance(found, dict):
         raise ModelError(f"{path} should hold a JSON object, not {type(found).__name__}")
     return found
+
+
+def read_modules(folder: Path) -> list[tuple[str, str]]:
+    """The class and the sub-folder of each module of a sentence-transformers model."""
+    path = folder / "modules.json"
+    listed = _parsed(path) if path.exists() else []
+    modules = []
+    for module in listed if isinstance(listed, list) else [None]:
+        match module:
+            case {"type": str(kind), "path": str(place)} if _is_inside(place) and place != "..":
+                modules.append((kind.rpartition(".")[2], place))
+            case _:
+                raise ModelError(f"{path} should list modules, each with a type and a sub-folder")
+    return modules
 
 
 def file_names(folder: Path) -> list[str]:
@@ -84,7 +104,8 @@ def source_files(folder: Path) -> list[Path]:
     weights = weight_names(folder, names) if "config.json" in names else []
     if not weights:
         raise ModelError(f"{folder} is a folder {lack(names)}")
-    return [folder / name for name in (*(n for n in SETTINGS if n in names), *weights)]
+    pooling = [f"{path}/config.json" for kind, path in read_modules(folder) if kind == "Pooling"]
+    return [folder / name for name in (*(n for n in SETTINGS if n in names), *pooling, *weights)]
 
 
 def lack(names: Collection[str]) -> str:
@@ -92,7 +113,7 @@ def lack(names: Collection[str]) -> str:
     if ggufs := sorted(name for name in names if name.lower().endswith(".gguf")):
         return f"of GGUF files, not a checkpoint; name one of them, such as {ggufs[0]}"
     if "adapter_config.json" in names:
-        return "with a LoRA adapter, not a whole model; merge it into its base model first"
+        return "with a LoRA adapter, not a whole model; name its base model, and it with --lora"
     if "config.json" not in names:
         return "with no config.json and no GGUF file, so it holds no model"
     if any(name.endswith((".bin", ".pth", ".pt")) for name in names):
@@ -101,6 +122,13 @@ def lack(names: Collection[str]) -> str:
             "save_pretrained, which writes safetensors"
         )
     return "with a config.json but no model.safetensors"
+
+
+def _parsed(path: Path) -> Any:
+    try:
+        return json.loads(read_model_text(path))
+    except (ValueError, RecursionError) as error:
+        raise ModelError(f"{path} is not valid JSON: {error}") from None
 
 
 def _is_inside(name: object) -> bool:

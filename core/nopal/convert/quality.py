@@ -3,9 +3,22 @@
 import math
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+
+
+class Energy(NamedTuple):
+    """Sums of squares: of the source, of the values as stored, and of their difference."""
+
+    signal: float = 0.0
+    stored: float = 0.0
+    noise: float = 0.0
+
+    @classmethod
+    def between(cls, source: NDArray[np.float32], stored: NDArray[np.float32]) -> "Energy":
+        return cls(_energy(source), _energy(stored), _energy(source - stored))
 
 
 @dataclass
@@ -20,11 +33,11 @@ class Quality:
     stored: float = 0.0
     noise: float = 0.0
 
-    def add(self, source: NDArray[np.float32], stored: NDArray[np.float32]) -> None:
-        self.count += source.size
-        self.signal += _energy(source)
-        self.stored += _energy(stored)
-        self.noise += _energy(source - stored)
+    def add(self, count: int, energy: Energy) -> None:
+        self.count += count
+        self.signal += energy.signal
+        self.stored += energy.stored
+        self.noise += energy.noise
 
     @property
     def mse(self) -> float:

@@ -1,29 +1,45 @@
 """Write a GGUF whose tensor types are chosen as the tensors go by."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from math import prod
 from typing import Any, BinaryIO
 
 import numpy as np
-from gguf import GGML_QUANT_SIZES, GGUFValueType, GGUFWriter, quants
+from gguf import GGML_QUANT_SIZES, GGUFValueType, GGUFWriter
 from gguf import GGMLQuantizationType as Type
 from gguf.gguf_writer import TensorInfo, WriterState
 from numpy.typing import NDArray
 
-from nopal.convert.quality import Quality
+from nopal.convert.mixes import FINER
+from nopal.convert.quality import Energy, Quality
+from nopal.convert.quantize import encode
 from nopal.errors import ModelError
 
-_FINER = {Type.Q4_0: Type.Q8_0, Type.Q8_0: Type.F16, Type.F16: Type.F32, Type.BF16: Type.F32}
+_Encoded = tuple[int, NDArray[Any], Energy]  # how many values, their stored form, and its error
+_ARRAY_TYPES = {
+    "uint8": GGUFValueType.UINT8,
+    "int8": GGUFValueType.INT8,
+    "uint16": GGUFValueType.UINT16,
+    "int16": GGUFValueType.INT16,
+    "uint32": GGUFValueType.UINT32,
+    "float32": GGUFValueType.FLOAT32,
+}
 
 
 @dataclass(frozen=True)
 class Pending:
-    """A tensor to write. `chunks` gives its rows in order, again at each call."""
+    """A tensor to write. `chunks` gives its rows in order, again at each call.
+
+    They are float32 values, or bytes that are in `type` already.
+    """
 
     name: str
     shape: tuple[int, ...]
     type: Type
-    chunks: Callable[[], Iterable[NDArray[np.float32]]]
+    chunks: Callable[[], Iterable[NDArray[Any]]]
 
 
 def write_gguf(
@@ -32,6 +48,7 @@ def write_gguf(
     tensors: Sequence[Pending],
     snr_floor: float,
     advance: Callable[[int], None],
+    threads: int,
 ) -> list[Quality]:
     """`advance` is told how many values each step has written, or taken back.
 
@@ -54,11 +71,23 @@ def write_gguf(
     table_at = file.tell()
     writer.write_ti_data_to_file()
     found = []
-    for tensor in tensors:
-        writer.write_padding(file, file.tell())
-        start = file.tell()
-        found.append(_write_above_floor(file, tensor, snr_floor, advance))
-        table[tensor.name] = TensorInfo(tensor.shape, Type[found[-1].type], file.tell() - start)
+    with ThreadPoolExecutor(threads, "nopal-convert") as pool:
+        for tensor in tensors:
+            writer.write_padding(file, file.tell())
+            start, kind = file.tell(), tensor.type
+            while True:
+                quality = Quality(tensor.name, kind.name, raised=kind != tensor.type)
+                for count, data, energy in _encoded(tensor, kind, pool, threads):
+                    file.write(data.data)
+                    quality.add(count, energy)
+                    advance(count)
+                if quality.snr >= snr_floor or kind == Type.F32:
+                    break
+                kind = FINER[kind]
+                file.seek(start)
+                advance(-prod(tensor.shape))
+            found.append(quality)
+            table[tensor.name] = TensorInfo(tensor.shape, kind, file.tell() - start)
     writer.write_padding(file, file.tell())
     file.seek(table_at)
     writer.state = WriterState.KV_DATA
@@ -75,30 +104,33 @@ def _stamp(file: BinaryIO, magic: bytes) -> None:
     file.flush()
 
 
-def _write_above_floor(
-    file: BinaryIO, tensor: Pending, snr_floor: float, advance: Callable[[int], None]
-) -> Quality:
-    start = file.tell()
-    first = kind = Type.F16 if tensor.shape[-1] % GGML_QUANT_SIZES[tensor.type][0] else tensor.type
-    while True:
-        quality = Quality(tensor.name, kind.name, raised=kind != first)
-        for chunk in tensor.chunks():
-            if not np.isfinite(chunk).all():
-                raise ModelError(f"the weights for {tensor.name} hold NaN or infinite values")
-            row = np.ascontiguousarray(chunk).reshape(1, -1)  # gguf is quickest on one long row
-            with np.errstate(all="ignore"):
-                data = quants.quantize(row, kind)
-                quality.add(row, quants.dequantize(data, kind))
-            file.write(data.tobytes())
-            advance(chunk.size)
-        if quality.snr >= snr_floor or kind == Type.F32:
-            return quality
-        kind = _FINER[kind]
-        file.seek(start)
-        advance(-quality.count)
+def _encoded(
+    tensor: Pending, kind: Type, pool: ThreadPoolExecutor, threads: int
+) -> Iterator[_Encoded]:
+    """The chunks in order. Reading runs ahead of the threads by only enough to keep them busy."""
+
+    def work(chunk: NDArray[Any]) -> _Encoded:
+        if chunk.dtype == np.uint8:
+            block_values, block_bytes = GGML_QUANT_SIZES[kind]
+            return chunk.size // block_bytes * block_values, np.ascontiguousarray(chunk), Energy()
+        if not np.isfinite(chunk).all():
+            raise ModelError(f"the weights for {tensor.name} hold NaN or infinite values")
+        return chunk.size, *encode(chunk, kind)
+
+    running: deque[Future[_Encoded]] = deque()
+    for chunk in tensor.chunks():
+        running.append(pool.submit(work, chunk))
+        if len(running) > 2 * threads:
+            yield running.popleft().result()
+    while running:
+        yield running.popleft().result()
 
 
 def _add_value(writer: GGUFWriter, key: str, value: Any) -> None:
+    if isinstance(value, np.ndarray) and value.size and value.dtype.name in _ARRAY_TYPES:
+        values = value.reshape(-1).tolist()
+        writer.add_key_value(key, values, GGUFValueType.ARRAY, _ARRAY_TYPES[value.dtype.name])
+        return
     if isinstance(value, np.ndarray | np.generic):
         value = value.tolist()
     items = value if isinstance(value, list | tuple) else [value]

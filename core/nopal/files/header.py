@@ -10,7 +10,7 @@ import numpy as np
 
 from nopal.errors import ModelError
 from nopal.files.tensor import Shard, Tensor
-from nopal.files.types import ARRAY, SCALARS, STRING, TensorType, tensor_type
+from nopal.files.types import ARRAY, NEWER, SCALARS, STRING, TensorType, tensor_type
 
 MAX_HEADER_BYTES = 48 << 20
 MAX_KEYS = 16_384
@@ -185,6 +185,11 @@ class _Parser:
             kind = tensor_type(code)
         except ValueError:
             problem = f"gives {name!r} the unknown or withdrawn tensor type {code}"
+            if code in NEWER:
+                problem = (
+                    f"gives {name!r} the tensor type {NEWER[code]} ({code}), which is not "
+                    "supported; use another quantization of this model"
+                )
             raise self.error(problem) from None
         if shape[-1] % kind.block_values:
             raise self.error(f"gives {name!r} rows of {shape[-1]}: not whole {kind.name} blocks")

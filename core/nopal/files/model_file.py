@@ -48,6 +48,11 @@ class ModelFile:
         self.tensors: Mapping[str, Tensor] = MappingProxyType(tensors)
 
     @property
+    def paths(self) -> list[Path]:
+        """The file, or each of its shards."""
+        return list(dict.fromkeys(shard.path for shard in self._shards))
+
+    @property
     def architecture(self) -> str:
         """What the file says it is, which is not always the plugin that runs it."""
         return self.get("general.architecture", str)

@@ -31,6 +31,8 @@ _COMMON = {
     23: ("IQ4_XS", 256, 136),
     30: ("BF16", 1, 2),
 }
+# Types that llama.cpp has and the `gguf` package lacks. They are named in order to be refused.
+NEWER = {42: "Q2_0", 43: "F8_E4M3"}
 
 
 class TensorType(int):

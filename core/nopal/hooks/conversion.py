@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from numbers import Real
 from pathlib import Path
 from typing import Any, TypeVar, overload
@@ -56,6 +56,17 @@ class Checkpoint:
                 f"supported for {self.model_type}"
             )
 
+    def with_defaults(self, **defaults: Any) -> "Checkpoint":
+        """The same checkpoint, with the values that transformers assumes for keys that it lacks."""
+        return replace(self, config={**defaults, **self.config})
+
+    def for_layers(self, layer_type: str) -> "Checkpoint":
+        """The checkpoint as layers of one type see it, where each type has its own RoPE."""
+        own = self._nested_rope().get(layer_type)
+        if not isinstance(own, dict):
+            return self
+        return replace(self, config={**self.config, "rope_scaling": None, "rope_parameters": own})
+
     @property
     def model_type(self) -> str:
         return self.get("model_type", str)
@@ -70,10 +81,14 @@ class Checkpoint:
         """How many values of each head are rotated."""
         return int(self.head_size * self.get("rope.partial_rotary_factor", float, 1.0))
 
+    def _nested_rope(self) -> dict[str, Any]:
+        return self.get("rope_scaling", dict, {}) or self.get("rope_parameters", dict, {})
+
     def _rope(self) -> dict[str, Any]:
-        nested = self.get("rope_scaling", dict, {}) or self.get("rope_parameters", dict, {})
+        nested = self._nested_rope()
         if any(isinstance(value, dict) for value in nested.values()):
-            return {"type": "per-layer"}
+            full = self.for_layers("full_attention")
+            return ({} if full is self else full._rope()) | {"type": "per-layer"}
         older = {key: self.config.get(key) for key in ("rope_theta", "partial_rotary_factor")}
         rope = older | {key: value for key, value in nested.items() if value is not None}
         kind = rope.get("rope_type", rope.get("type", "default"))
@@ -86,24 +101,53 @@ class Checkpoint:
 
 
 @dataclass(frozen=True)
+class Part:
+    """A GGUF tensor that is cut from a checkpoint's, or laid out otherwise.
+
+    `flattened` joins all axes but the first. `transposed` swaps the last two. Then `rows` and
+    `columns` choose from each matrix: a slice takes some, and a list reorders them all. A vector
+    has only rows.
+    """
+
+    name: str
+    rows: slice | Sequence[int] | None = field(default=None, kw_only=True)
+    columns: slice | Sequence[int] | None = field(default=None, kw_only=True)
+    transposed: bool = field(default=False, kw_only=True)
+    flattened: bool = field(default=False, kw_only=True)
+
+    @staticmethod
+    def listed(target: "Target") -> list["Part"]:
+        found = target if isinstance(target, list | tuple) else [target] if target else []
+        return [Part(part) if isinstance(part, str) else part for part in found]
+
+
+Target = str | Part | list[Part] | tuple[Part, ...] | None
+
+
+@dataclass(frozen=True)
 class Conversion:
     """How a checkpoint differs from a plain decoder, whose tensors and keys the core knows.
 
     - `architecture` becomes `general.architecture`.
     - `names` maps Hugging Face names to GGUF names, without `.weight` or `.bias`. `{layer}` is
-      a layer's index, and None leaves a tensor out.
+      a layer's index, and None leaves a tensor out. A whole name maps to a whole name. Tensors
+      that differ only in `{expert}` are stacked. A `Part`, or a list of them, cuts a tensor up.
+    - `ignored` are shell patterns of Hugging Face names to leave out.
+    - `config` is read for the standard keys in place of config.json, if the plugin has filled in
+      defaults or renamed keys.
     - `metadata` adds or replaces keys. `{arch}` is the architecture, and None leaves a key out.
     - `transforms` maps a shell pattern of GGUF names, such as `*norm.weight`, to a function
       of the whole tensor that keeps its shape.
     - `vectors` are tensors that the checkpoint does not hold, by full GGUF name.
     - `pairing` is what the plugin's `rope` hook uses. "adjacent" reorders the rows of Q and K.
     - `rope_types` are the scaling types that `vectors` or `metadata` take care of. The core
-      writes linear and YaRN scaling, and refuses any other.
+      writes linear and YaRN scaling, and refuses any other. With "per-layer", it writes those
+      of the full layers, and the base of the windowed ones as `rope.freq_base_swa`.
     - `pre_tokenizer` is `tokenizer.ggml.pre`, for a byte BPE that the core does not recognize.
     """
 
     architecture: str
-    names: Mapping[str, str | None] = field(default_factory=dict, kw_only=True)
+    names: Mapping[str, Target] = field(default_factory=dict, kw_only=True)
     metadata: Mapping[str, Any] = field(default_factory=dict, kw_only=True)
     transforms: Mapping[str, Callable[[NDArray[np.float32]], NDArray[Any]]] = field(
         default_factory=dict, kw_only=True
@@ -112,16 +156,21 @@ class Conversion:
     pairing: Pairing = field(default="halves", kw_only=True)
     rope_types: Sequence[str] = field(default=(), kw_only=True)
     pre_tokenizer: str | None = field(default=None, kw_only=True)
+    ignored: Sequence[str] = field(default=(), kw_only=True)
+    config: Mapping[str, Any] = field(default_factory=dict, kw_only=True)
 
     def __post_init__(self) -> None:
         if not isinstance(self.architecture, str) or not self.architecture:
             raise PluginError(f"a Conversion's architecture is a name, not {self.architecture!r}")
-        for name in ("names", "metadata", "transforms", "vectors"):
+        for name in ("names", "metadata", "transforms", "vectors", "config"):
             given = getattr(self, name)
             if not isinstance(given, Mapping) or not all(isinstance(key, str) for key in given):
                 raise PluginError(f"a Conversion's {name} must be a dict whose keys are strings")
-        if not all(isinstance(name, str | None) for name in self.names.values()):
-            raise PluginError("each of a Conversion's names must be a string or None")
+        parts = (part for target in self.names.values() for part in Part.listed(target))
+        if not all(isinstance(part, Part) and isinstance(part.name, str) for part in parts):
+            raise PluginError("each of a Conversion's names must be a string or None, or Parts")
+        if isinstance(self.ignored, str) or not all(isinstance(p, str) for p in self.ignored):
+            raise PluginError("a Conversion's ignored must be a list of patterns")
         if not all(map(callable, self.transforms.values())):
             raise PluginError("each of a Conversion's transforms must be a function")
         for name, values in self.vectors.items():

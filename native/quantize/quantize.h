@@ -1,0 +1,14 @@
+/* Rounds weights to GGUF's block types. cffi reads this file, but for the lines that start with #. */
+#pragma once
+#include <stddef.h>
+#include <stdint.h>
+
+/* Sums of squares: of the source, of the values as stored, and of their difference. */
+typedef struct {
+    double signal, stored, noise;
+} np_energy;
+
+/* Encodes `count` finite values, which are whole blocks of the GGUF type `type`, and adds to
+   `energy`. The noise is not finite if a scale overflowed. Returns 0 for a type that it lacks.
+   It keeps no state, so any number of threads may call it. */
+int np_quantize(int type, const float *values, size_t count, uint8_t *out, np_energy *energy);
