@@ -2,9 +2,11 @@
 
 import json
 import re
+from itertools import product
 
 import pytest
 
+from nopal.server.calls import BODIES
 from nopal.server.failures import Failure
 from nopal.server.requests import Chat
 from scripted import saying, user
@@ -112,3 +114,38 @@ def test_a_field_that_would_be_ignored_wrongly_is_refused(call, fields, cause):
     with pytest.raises(Failure, match=re.escape(cause)) as caught:
         text(call, max_tokens=1, **fields)
     assert caught.value.status == 400
+
+
+ODD = [
+    True,
+    -2,
+    1 << 70,
+    float("nan"),
+    "\ud800",
+    [],
+    [[]],
+    [None],
+    {},
+    {"type": []},
+    [{"type": []}],
+]
+
+
+@pytest.mark.parametrize("path", BODIES)
+def test_no_value_of_any_field_is_an_internal_error(call, path):
+    least = {"messages": user("Hi"), "prompt": "Hi", "input": "Hi", "max_tokens": 1}
+    names = {*BODIES[path].model_fields, *BODIES[path].passed}
+    least = {name: value for name, value in least.items() if name in names}
+    names |= {"options", "reasoning", "reasoning_effort", "structured_outputs", "metadata"}
+    names |= {"guided_json", "guided_choice", "grammar", "format", "typical_p"}
+    for name, value in product(sorted(names), ODD):
+        try:
+            json.dumps(call(path.removeprefix("/v1/"), **least | {name: value}), allow_nan=False)
+        except Failure as failure:
+            assert failure.status == 400, (name, value)
+
+
+def test_a_body_may_be_nested_only_so_deep(call):
+    deep = json.loads('{"a":' * 600 + "1" + "}" * 600)
+    with pytest.raises(Failure, match="nested more than 200"):
+        call("responses", input="Hi", metadata=deep)

@@ -177,6 +177,7 @@ def test_what_cannot_be_honoured_gets_400(client, stream, fields, cause):
         ("POST", "/v1/chat/completions", b"{", 400),
         ("POST", "/v1/chat/completions", b"[]", 400),
         ("POST", "/v1/chat/completions", b"[" * 100_000, 400),
+        ("POST", "/v1/chat/completions", b"[" + b"[]," * (1 << 20) + b"1]", 413),
         ("POST", "/v1/chat/completions", {}, 400),
         ("POST", "/v1/chat/completions", {"messages": user("\ud800")}, 400),
         ("POST", "/v1/chat/completions", {"messages": user("Hi"), "\ud800": 1}, 400),
@@ -187,7 +188,7 @@ def test_what_cannot_be_honoured_gets_400(client, stream, fields, cause):
         ("GET", "/v1/embeddings", None, 405),
         ("GET", "/v1/nothing", None, 404),
     ],
-    ids=range(12),
+    ids=range(13),
 )
 def test_a_bad_request_gets_an_error_in_openais_shape(server, method, path, body, status):
     got, answer = server.ask(method, path, body)

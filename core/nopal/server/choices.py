@@ -33,7 +33,7 @@ class Choices:
         self._options = body.options(model)
         self._top: int | None = self._options.get("logprobs")
         self._cancel = Event()
-        self._inputs: list[Any] = []  # the prompts as the library gets them
+        self._ids: list[list[int]] = []  # of each prompt, if they are echoed
         self._streams: dict[int, nopal.Stream] = {}
         self._echoes: dict[int, asyncio.Task[Echo]] = {}
         self._replies: dict[int, nopal.Reply] = {}
@@ -64,17 +64,23 @@ class Choices:
             if self._cancel.is_set():
                 return
             with naming(f"prompt[{place}]" if len(self._prompts) > 1 else None):
-                given = body.ids(self._model, prompt) if isinstance(body, Completion) else prompt
-                self._inputs.append(given)
                 self._streams[place * body.n] = self._open(place * body.n)
             if isinstance(body, Completion) and body.echo:
-                self._hold(len(given) * (1 if body.stream else body.n))
+                if isinstance(prompt, str):
+                    prompt = self._model.tokenizer.encode(
+                        prompt, eos=False, **body.encoding(prompt)
+                    )
+                self._ids.append(prompt)
+                self._hold(len(prompt))
 
     def _open(self, index: int) -> nopal.Stream:
         place, choice = divmod(index, self._body.n)
-        method = self._model.generate if isinstance(self._body, Completion) else self._model.chat
-        options: Json = self._options | {"seed": self._body.seed_of(choice)}
-        return method(self._inputs[place], stream=True, **options)
+        body, prompt = self._body, self._prompts[place]
+        options: Json = self._options | {"seed": body.seed_of(choice)}
+        if isinstance(body, Completion):
+            options |= body.encoding(prompt)
+            return self._model.generate(prompt, stream=True, **options)
+        return self._model.chat(prompt, stream=True, **options)
 
     async def _work(self, indices: Iterator[int], emit: Emit) -> None:
         for index in indices:
@@ -83,7 +89,7 @@ class Choices:
             await emit(self._shape.opening(index, echo))
             async with aclosing(stream.__aiter__()) as pieces:
                 async for piece in pieces:
-                    self._hold(0 if self._body.stream else len(piece.tokens))
+                    self._hold(len(piece.tokens))
                     await emit(self._shape.piece(index, piece))
             reply = stream.reply
             if (
@@ -98,13 +104,16 @@ class Choices:
                 reply = replace(reply, logprobs=[end])
                 await emit(self._shape.piece(index, nopal.Piece("", (), (end,))))
             await emit(self._shape.closing(index, reply))
-            self._replies[index] = replace(reply, logprobs=None) if self._body.stream else reply
+            if self._body.stream:
+                self._hold(-len(reply.tokens))
+                reply = replace(reply, logprobs=None)
+            self._replies[index] = reply
 
     async def _echo(self, place: int) -> Echo | None:
-        if not (isinstance(self._body, Completion) and self._body.echo):
+        if not self._ids:
             return None
         if place not in self._echoes:
-            given = self._model, self._prompts[place], self._inputs[place], self._top, self._cancel
+            given = self._model, self._prompts[place], self._ids[place], self._top, self._cancel
             self._echoes[place] = asyncio.create_task(asyncio.to_thread(echoed, *given))
         return await self._echoes[place]
 

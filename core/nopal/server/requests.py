@@ -14,11 +14,17 @@ from nopal.server.failures import Failure, unsupported
 
 MAX_CHOICES = 128
 MAX_INPUTS = 2048
+MAX_DEPTH = 200
+MAX_BRACKETS = 1 << 20
 
 
 def decoded(data: bytes | bytearray) -> Any:
+    if data.count(b"[") + data.count(b"{") > MAX_BRACKETS:  # each costs 30 times its bytes
+        message = f"the request body has over {MAX_BRACKETS} opening brackets, the limit"
+        raise Failure(413, message, "request_too_large")
     try:
-        return json.loads(data)
+        # The parser is C, and lets other threads run only when it calls a function in Python.
+        return json.loads(data, parse_int=lambda t: int(t), parse_float=lambda t: float(t))
     except (ValueError, RecursionError) as error:
         raise Failure(400, f"the request body is not JSON: {error}") from None
 
@@ -38,6 +44,7 @@ class Body(Strict):
     def of(cls, fields: Any) -> Self:
         if not isinstance(fields, dict):
             raise Failure(400, "the request body must be a JSON object")
+        _check_depth(fields)
         given = translated(fields)
         passed = {name: given.pop(name) for name in cls.passed if name in given}
         for name in given:  # pydantic would list them all, and there may be a million
@@ -135,11 +142,10 @@ class Completion(Generating):
     def options(self, model: nopal.Model) -> Json:
         return {"max_tokens": 16, **super().options(model), "logprobs": self.logprobs}
 
-    def ids(self, model: nopal.Model, prompt: str | list[int]) -> list[int]:
-        if not isinstance(prompt, str):
-            return prompt
-        bos = None if self.add_special_tokens else False
-        return model.tokenizer.encode(prompt, bos=bos, special=self.special)
+    def encoding(self, prompt: str | list[int]) -> Json:
+        """The options that say how this prompt becomes ids."""
+        plain = isinstance(prompt, str) and not self.add_special_tokens
+        return {"bos": False if plain else None, "special": self.special}
 
 
 class Embedding(Body):
@@ -165,6 +171,15 @@ def batch(value: Any, name: str, limit: int) -> list[str | list[int]]:
             place = f"{name}[{index}]"
             raise Failure(400, f"{place} must be a string or a list of token ids", param=place)
     return list(items)
+
+
+def _check_depth(fields: Json) -> None:
+    level: list[Any] = [fields]
+    for _ in range(MAX_DEPTH):
+        inner = (each.values() if isinstance(each, dict) else each for each in level)
+        if not (level := [item for items in inner for item in items if type(item) in (dict, list)]):
+            return
+    raise Failure(400, f"the request body is nested more than {MAX_DEPTH} deep, the limit")
 
 
 def _paired(pairs: list[Any]) -> dict[int, Any]:

@@ -33,6 +33,7 @@ class Server(uvicorn.Server):
         settings: Settings,
         adapters: Mapping[str, nopal.Model] | None = None,
     ) -> None:
+        model.tokenizer._prepare()  # or some request would, and hold up all the others
         self._service = Service(model, settings, adapters)
         # Started as needed. Long embeddings and scores must leave some for other requests.
         self._workers = ThreadPoolExecutor(settings.sessions * WIDTH + 4, "nopal-request")
