@@ -4,9 +4,13 @@ import base64
 import functools
 import json
 from importlib.resources import files
+from pathlib import Path
+from types import SimpleNamespace
 
 from gguf import TokenType
 
+from nopal.convert.folder import read_json
+from nopal.convert.vocabulary import tokenizer_metadata
 from nopal.files import ModelFile
 from nopal.hooks.manager import Hooks, claimant
 from nopal.testing import tiny_model
@@ -34,6 +38,17 @@ def write(path, keys, architecture="llama", template=None):
     if template is not None:
         model.metadata["tokenizer.chat_template"] = template
     return model.write(path)
+
+
+def convert_tokenizer(folder, size, destination=None, pre=None):
+    """A file with the tokenizer that converting a checkpoint's folder would give it."""
+    folder = Path(folder)
+    checkpoint = SimpleNamespace(folder=folder, config=read_json(folder / "config.json"))
+    keys = {"general.architecture": "none"} | tokenizer_metadata(checkpoint, size, pre)
+    model = tiny_model("llama", layers=1)
+    model.tensors.clear()
+    model.metadata = {key: value for key, value in keys.items() if value is not None}
+    return model.write((destination or folder) / "tokenizer.gguf")
 
 
 def load(path, overrides=None):
@@ -72,6 +87,11 @@ def tiny_bpe(*control, **changes):
         "bos_token_id": len(words),
         "eos_token_id": len(words) + 1,
     } | changes
+
+
+def tiny_word_pieces(**changes):
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "▁play", "ing", "▁cafe", "▁Café", "▁,", "▁a", "a"]
+    return {"model": "bert", "tokens": words, "token_type": [3] * 4 + [1] * 7} | changes
 
 
 def mistral_path(version):

@@ -8,7 +8,7 @@ from importlib import resources
 import numpy as np
 import pytest
 from gguf import TokenType
-from tokenizers import Regex, Tokenizer, normalizers, pre_tokenizers, processors
+from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_tokenizers, processors
 
 import nopal
 from hf_folders import CORPUS, TEMPLATE, edit_json, gguf_contents, write_folder, write_json
@@ -16,6 +16,7 @@ from nopal.convert.pipeline import convert_folder
 from nopal.errors import ModelError
 from nopal.files import ModelFile
 from nopal.text import ChatTemplate
+from vocabularies import convert_tokenizer
 
 TEXTS = [*CORPUS, " the  rain", "ДОЖДЬ 雨 ☔ 20245", "didn't DIDN'T tunasTunas\r\n\t/"]
 LLAMA3 = (
@@ -82,6 +83,7 @@ def assert_ids(path, encode):
         ("smollm", lambda: [pre_tokenizers.Digits(True), byte_level(True)], False),
         ("llama-bpe", lambda: split(LLAMA3), True),
         ("dbrx", lambda: split(LLAMA3), False),
+        ("stablelm2", lambda: split(LLAMA3.replace("{1,3}", "")), False),
         ("tekken", lambda: split(tekken_pattern()), True),
         ("gpt-4o", lambda: split(GPT4O, "removed", True), False),
     ],
@@ -98,7 +100,7 @@ def test_a_byte_bpe_is_named_by_its_structure(folder, name, stages, ignore_merge
     [
         {"pre_tokenizer": pre_tokenizers.Sequence(split(r"\w+"))},
         {"pre_tokenizer": pre_tokenizers.ByteLevel(add_prefix_space=True)},
-        {"normalizer": normalizers.NFC()},
+        {"normalizer": normalizers.NFKC()},
     ],
 )
 def test_an_unknown_way_to_split_must_be_named(folder, parts):
@@ -162,6 +164,10 @@ def test_a_real_sentencepiece_vocabulary_survives_being_only_json(tmp_path):
     folder = write_folder(tmp_path / "model", vocab_size=len(vocab))
     transformers.LlamaTokenizer(vocab=vocab, merges=merges).save_pretrained(folder)
     assert not (folder / "tokenizer.model").exists()
+    # SentencePiece's own rule for the first space, where that class has another.
+    spacing = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    change_tokenizer(folder, normalizer=spacing, pre_tokenizer=None)
+    edit_json(folder / "tokenizer_config.json", tokenizer_class="PreTrainedTokenizerFast")
     assert_ids(converted(folder), source.encode)
 
 
@@ -233,3 +239,64 @@ def test_the_chat_template_comes_from_wherever_it_is_kept(folder):
     assert (found["chat_template"], found["chat_template.tool_use"]) == ("D", "T")
     (folder / "chat_template.jinja").write_bytes("你好\r\n{{ x }}".encode("utf-8-sig"))
     assert keys(folder)["chat_template"] == "你好\n{{ x }}"
+
+
+def test_an_added_token_that_is_not_special_is_text_unless_it_marks_turns(folder):
+    source = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    words = ["<|refund|>", "<｜User｜>", "<|im_end|>"]
+    source.add_tokens([AddedToken(word, special=False) for word in words])
+    source.save(str(folder / "tokenizer.json"))
+    edit_json(folder / "tokenizer_config.json", chat_template="<｜User｜>" + TEMPLATE)
+    ours = nopal.load_tokenizer(converted(folder))
+    ids = [source.token_to_id(word) for word in words]
+    assert ours.decode(ids) == "<|refund|>"
+    assert set(ours.encode("".join(words))) & set(ids) == {ids[0]}
+
+
+def test_every_named_token_is_kept_for_the_template(folder):
+    named = {"pad_token": {"content": "<|stop|>"}, "extra_special_tokens": {"go_token": "<|turn|>"}}
+    edit_json(folder / "tokenizer_config.json", add_bos_token=True, **named)
+    assert nopal.load_tokenizer(converted(folder))._named_tokens == {
+        "bos_token": "<|begin|>",
+        "eos_token": "<|stop|>",
+        "pad_token": "<|stop|>",
+        "go_token": "<|turn|>",
+    }
+
+
+def test_an_embedders_end_token_is_the_one_that_its_post_processor_adds(folder):
+    template = processors.TemplateProcessing("$A <|turn|>", special_tokens=[("<|turn|>", 2)])
+    source = change_tokenizer(folder, post_processor=template)
+    with ModelFile(converted(folder)) as file:
+        ours = nopal.Tokenizer(file)
+        assert ChatTemplate.from_file(file, ours).end_tokens == {1, 2}
+    assert ours.encode("the rain") == source.encode("the rain").ids
+
+
+def test_legacy_false_beside_tokenizer_model_alone_puts_no_space_after_a_marker(folder):
+    source = train_pieces(folder)
+    edit_json(folder / "tokenizer_config.json", legacy=False)
+    ids = nopal.load_tokenizer(converted(folder)).encode("rain</s>rain", special=True)
+    assert "".join(map(source.id_to_piece, ids)) == "<s>▁rain</s>rain"
+
+
+def test_gemma4s_bpe_keeps_its_merges(tmp_path):
+    words = ["<bos>", "▁", "a", "b", "\n", "▁a", "ab", "\n\n", "▁ab"]
+    words += [f"<0x{byte:02X}>" for byte in range(256)]
+    merges = [("\n", "\n"), ("a", "b"), ("▁", "a"), ("▁a", "b")]
+    source = Tokenizer(models.BPE({w: n for n, w in enumerate(words)}, merges, byte_fallback=True))
+    source.normalizer = normalizers.Replace(" ", "▁")
+    source.save(str(tmp_path / "tokenizer.json"))
+    path = convert_tokenizer(tmp_path, len(words), pre="gemma4")
+    assert gguf_contents(path)[0]["tokenizer.ggml.model"] == "gemma4"
+    text = "ab ab a\n\n\né"
+    assert nopal.load_tokenizer(path).encode(text) == source.encode(text).ids
+
+
+@pytest.mark.parametrize(("start", "end"), [("", "\n"), ("\ufeff", "\r\n")])
+@pytest.mark.parametrize(("lower", "ids"), [(True, [2, 4, 6, 1, 3]), (False, [2, 5, 6, 1, 3])])
+def test_a_word_piece_vocabulary_may_be_only_vocab_txt(tmp_path, start, end, lower, ids):
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "cafe", "Café", "##s", ""]
+    (tmp_path / "vocab.txt").write_bytes((start + end.join(words)).encode())
+    write_json(tmp_path / "tokenizer_config.json", {"do_lower_case": lower})
+    assert nopal.load_tokenizer(convert_tokenizer(tmp_path, 7)).encode("Cafés open") == ids

@@ -11,7 +11,7 @@ from nopal.errors import InputError, ModelError, PluginError
 from nopal.files import ModelFile
 from nopal.plugin.text import PreTokenizer, Tokenizer
 from nopal.text.pre_tokenizers import KNOWN
-from vocabularies import PHI_MARKERS, shown, tiny_bpe, tiny_spm
+from vocabularies import PHI_MARKERS, shown, tiny_bpe, tiny_spm, tiny_word_pieces
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=60)
 fragments = st.sampled_from(
@@ -87,6 +87,42 @@ def test_a_marker_stored_as_user_defined_is_still_a_control_token(build):
     assert not {2, 3} & set(tokenizer.encode("</s><|im_end|>"))
 
 
+@pytest.mark.parametrize("kind", [1, 4], ids=["normal", "added"])
+@pytest.mark.parametrize(
+    "marker", ["<|im_start|>", "<｜User｜>", "<|turn>", "<channel|>", "[ARGS]"]
+)
+def test_text_cannot_spell_a_marker_that_has_the_type_of_text(build, marker, kind):
+    keys = tiny_spm(marker)
+    keys["token_type"][3] = kind
+    tokenizer = build(keys)[0]
+    assert tokenizer.decode(tokenizer.encode(marker)) == marker
+    assert 3 not in tokenizer.encode(marker)
+    assert tokenizer.encode(marker, special=True) == [1, 3]
+
+
+def test_words_that_resemble_markers_stay_words(build):
+    keys = tiny_bpe("<|bos|>", "<|eos|>", "<s>", "</s>", "<|>")
+    keys["token_type"][-3:] = [1] * 3
+    gemma = tiny_spm("<bos>", "<eos>", bos_token_id=3, eos_token_id=4)
+    gemma["token_type"][1:3] = [4, 4]
+    for tokenizer, template in (build(keys), build(gemma)):
+        assert tokenizer.decode(map(tokenizer.token_id, ["<s>", "</s>"])) == "<s></s>"
+        assert template.end_tokens == {tokenizer.eos_id}
+    assert build(keys)[0].piece(len(keys["tokens"]) - 1) == b"<|>"
+
+
+def test_word_pieces_are_enclosed_as_the_file_says(build):
+    tokenizer = build(tiny_word_pieces())[0]
+    assert tokenizer.encode("Playing,CAFÉ [SEP]") == [2, 4, 5, 8, 6, 1, 1, 1, 3]
+    assert tokenizer.encode("[CLS] play [SEP]", special=True) == [2, 4, 3]
+    assert tokenizer.encode("play", bos=False) == [4]
+    assert tokenizer.encode("play", eos=False) == [2, 4]
+    assert tokenizer.encode("play", bos=False, eos=True) == [4, 3]
+    assert tokenizer.decode([2, 4, 5, 6, 3]) == "playing cafe"
+    cased = build(tiny_word_pieces(**{"normalizer.lowercase": False}))[0]
+    assert cased.encode("Café cafe CAFE") == [2, 7, 6, 1, 3]
+
+
 def test_phi3_drops_whitespace_after_its_markers(build):
     tokenizer, _ = build(tiny_spm(*PHI_MARKERS), "phi3")
     got = spellings(tokenizer, "<|user|>\nHi<|end|>\n<|assistant|>\n", special=True)
@@ -147,6 +183,10 @@ def test_an_unknown_pre_tokenizer_is_named_and_can_be_overridden_or_supplied(wri
         (tiny_spm(eos_token_id=512), "eos_token_id is 512"),
         (tiny_spm(bos_token_id="1"), "bos_token_id"),
         (tiny_spm(add_bos_token="yes"), "add_bos_token"),
+        (tiny_spm(rstrip_token_ids=[512]), "rstrip_token_ids"),
+        (tiny_spm(prepend_scheme="often"), "prepend_scheme"),
+        (tiny_spm(model="t5", precompiled_charsmap=[0, 4, 0, 0, *[100] * 1030]), "damaged"),
+        (tiny_word_pieces(tokens=["a"] * 11), "unknown_token_id"),
         (tiny_bpe(merges=None), "merges"),
         *((tiny_bpe(merges=[bad]), "merges") for bad in ("Hi", "x y", "H i !", " Hi", "who le")),
     ],
@@ -174,6 +214,7 @@ def test_a_character_that_the_vocabulary_lacks_is_not_dropped(build):
         (lambda t: t.encode("a\udc80"), r"U\+DC80"),
         (lambda t: t.encode(b"a"), "must be a string"),
         (lambda t: t.encode("a", bos="no"), "bos"),
+        (lambda t: t.encode("a", eos="no"), "eos"),
         (lambda t: t.encode("a" * (4 << 20) + "a"), "limit is 4194304"),
         (lambda t: t.decode([512]), "0 to 511"),
         (lambda t: t.decode([1, True]), "whole number"),
@@ -204,6 +245,30 @@ def test_threads_can_share_the_first_encode(build):
     with ThreadPoolExecutor(8) as pool:
         found = list(pool.map(tokenizer.encode, ["Hi"] * 8))
     assert found == [[1, tokenizer.token_id("▁Hi")]] * 8
+
+
+def test_a_fork_waits_for_another_threads_first_encode(write):
+    script = """
+import faulthandler, os, sys, threading, time
+from nopal.files import ModelFile
+from nopal.text import Tokenizer
+tokenizer, importing = Tokenizer(ModelFile(sys.argv[1])), threading.Event()
+class Watch:
+    def find_spec(self, name, *_):
+        if name == "tokenizers.models":
+            importing.set()
+sys.meta_path.insert(0, Watch())
+sys.addaudithook(lambda event, _: event == "exec" and importing.is_set() and time.sleep(0.01))
+threading.Thread(target=tokenizer.encode, args=["Hi"]).start()
+assert importing.wait(60)
+if os.fork() == 0:
+    faulthandler.dump_traceback_later(20, exit=True)
+    os._exit(tokenizer.decode(tokenizer.encode("Hi there")) != "Hi there")
+sys.exit(os.wait()[1] != 0)
+"""
+    command = [sys.executable, "-W", "ignore", "-c", script, write(tiny_bpe())]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    assert (done.returncode, done.stderr) == (0, "")
 
 
 def test_the_library_is_imported_late_and_survives_fork_quietly(write):

@@ -16,15 +16,25 @@ def stages(part: Any) -> list[Mapping[str, Any]]:
     return [stage for member in members for stage in stages(member)]
 
 
-def pre_tokenizer_name(spec: Mapping[str, Any]) -> str | None:
-    """The name whose rules are this tokenizer's, if there is one."""
-    if stages(spec.get("normalizer")):
+def pre_tokenizer_keys(spec: Mapping[str, Any], name: str | None) -> dict[str, Any] | None:
+    """The name whose patterns are this tokenizer's, unless one is given, and how they differ."""
+    forms = [stage["type"] for stage in stages(spec.get("normalizer"))]
+    own = {
+        "ignore_merges": bool(spec["model"].get("ignore_merges")),
+        "normalizer.nfc": "NFC" in forms,
+    }
+
+    def differences(name: str) -> dict[str, Any]:
+        usual = (KNOWN[name].ignore_merges, KNOWN[name].normalize == "NFC")
+        return {key: own[key] for key, value in zip(own, usual, strict=True) if own[key] != value}
+
+    if name is None and forms in ([], ["NFC"]):
+        found = tuple(filter(None, map(_effect, stages(spec.get("pre_tokenizer")))))
+        names = [name for name, known in KNOWN.items() if known.patterns == found]
+        name = min(names, key=lambda name: len(differences(name)), default=None)
+    if name is None:
         return None
-    found = tuple(filter(None, map(_effect, stages(spec.get("pre_tokenizer")))))
-    names = [name for name, known in KNOWN.items() if known.patterns == found]
-    # Names that share a pattern differ in whether a word in the vocabulary skips the merges.
-    skips = bool(spec["model"].get("ignore_merges"))
-    return min(names, key=lambda name: KNOWN[name].ignore_merges != skips, default=None)
+    return {"pre": name} | (differences(name) if name in KNOWN else {})
 
 
 def _effect(stage: Mapping[str, Any]) -> str:

@@ -18,7 +18,7 @@ class Normalization:
         self.split_ideographs = flag("normalizer.split_ideographs", True)
         self.squeeze_spaces = flag("remove_extra_whitespaces", False)
         key = "tokenizer.ggml.precompiled_charsmap"
-        self.character_map = file.get(key, np.ndarray, np.zeros(0, np.uint8)).tobytes()
+        self.character_map = file.get(key, np.ndarray, np.zeros(0)).astype(np.uint8).tobytes()
         if self.character_map and not _is_sound(self.character_map):
             raise ModelError(f"{file.path}: {key} is damaged")
 

@@ -102,7 +102,8 @@ class Segmenter:
         elif vocabulary.kind == UNIGRAM:
             encoder = Unigrams(vocabulary, self._rules, self.space_prefix)
         else:
-            encoder = BytePairs(vocabulary, self._pre, self._edges.single_word.intersection(added))
+            missed = self._edges.single_word | (self._normalized_ids if self._spaced else set())
+            encoder = BytePairs(vocabulary, self._pre, missed.intersection(added))
         if self._spaced:
             added = {id: word.replace(SPACE, " ") for id, word in added.items()}
         raw = {added.pop(id): id for id in sorted(self._raw_ids.intersection(added), reverse=True)}

@@ -150,7 +150,7 @@ class Vocabulary:
             for key in file.metadata
             if key.startswith(NAMED_TOKENS) and key.endswith("_token")
         }
-        return others | usual
+        return usual | others
 
     def _id(self, file: ModelFile, name: str) -> int | None:
         id = file.get(f"tokenizer.ggml.{name}_token_id", int, None)
@@ -174,7 +174,8 @@ class Vocabulary:
         listed = self.kind in (BYTE_BPE, SPACED_BPE)
         if not listed and not file.get("tokenizer.ggml.use_merges", bool, False):
             return None
-        merges: tuple[str, ...] = file.get("tokenizer.ggml.merges", tuple)
+        key = "tokenizer.ggml.merges"  # GGUF has no empty arrays
+        merges: tuple[str, ...] = file.get(key, tuple) if listed else file.get(key, tuple, ())
         self.check_merges(merges[:: len(merges) // _MERGES_CHECKED_AT_LOAD + 1])
         return merges
 

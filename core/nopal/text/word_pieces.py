@@ -24,7 +24,7 @@ class WordPieces(Encoder):
 
     def __init__(self, vocabulary: Vocabulary, rules: Normalization) -> None:
         words = {
-            word[1:] if word[0] == SPACE else f"##{word}": id
+            word[1:] if word[0] == SPACE != word else f"##{word}": id
             for word, id in vocabulary.of_type(NORMAL).items()
         }
         self._whole = tokenizers.Tokenizer(
