@@ -195,7 +195,8 @@ def test_added_tokens_get_their_ids_and_kinds(folder):
     write_json(folder / "added_tokens.json", {"<|end|>": 440, "<beyond>": 448})
     decoder = {"441": {"content": "<|user|>", "special": True}, "442": {"content": "▁ñandú"}}
     edit_json(folder / "tokenizer_config.json", added_tokens_decoder=decoder)
-    found = keys(folder)
+    with pytest.warns(nopal.NopalWarning, match="no row for '<beyond>'"):
+        found = keys(folder)
     assert found["tokens"][440:443] == ("<|end|>", "<|user|>", " ñandú")
     assert found["token_type"][440:443] == [TokenType.CONTROL] * 2 + [TokenType.USER_DEFINED]
     assert len(found["tokens"]) == 448
@@ -300,3 +301,11 @@ def test_a_word_piece_vocabulary_may_be_only_vocab_txt(tmp_path, start, end, low
     (tmp_path / "vocab.txt").write_bytes((start + end.join(words)).encode())
     write_json(tmp_path / "tokenizer_config.json", {"do_lower_case": lower})
     assert nopal.load_tokenizer(convert_tokenizer(tmp_path, 7)).encode("Cafés open") == ids
+
+
+@pytest.mark.parametrize("use", [{"eos_token": "<|new|>"}, {"chat_template": "<|new|>"}])
+def test_a_marker_with_no_embedding_row_is_refused_by_name(folder, use):
+    added = {"352": {"content": "<|new|>", "special": True}, "353": {"content": "<pad>"}}
+    edit_json(folder / "tokenizer_config.json", added_tokens_decoder=added, **use)
+    with pytest.raises(ModelError, match=r"no row for '<\|new\|>'\. .*resize_token_embeddings"):
+        converted(folder)

@@ -63,12 +63,12 @@ def test_windows_give_the_ids_of_the_whole_text(tokenizer, monkeypatch):
     assert tokenizer.encode(text) == whole
 
 
-@pytest.mark.parametrize("unit", ["学校", "привет", "1", "a"])
-def test_one_long_word_is_read_in_windows_and_about_once(tokenizer, seen, unit):
-    text = unit * (4 * encoder.WINDOW // len(unit))
+@pytest.mark.parametrize("unit", ["学校", "привет", "1", "a", "🌵", "\0"])
+def test_one_long_word_is_read_in_windows_and_in_linear_time(tokenizer, seen, unit):
+    text = unit * (8 * encoder.WINDOW // len(unit))
     tokenizer.encode(text)
     assert max(seen) <= encoder.WINDOW
-    assert sum(seen) < 1.2 * len(text)
+    assert sum(seen) < 3 * len(text)
 
 
 @pytest.mark.parametrize("unit", ["我们今天去学校。", "привет, ", "1234,"])

@@ -1,6 +1,7 @@
 """A checkpoint's added tokens: their types, and how each is found in text."""
 
 import re
+import warnings
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -12,6 +13,7 @@ from gguf import TokenType
 from nopal.convert.folder import read_json
 from nopal.convert.pieces import Token
 from nopal.convert.special import token_id
+from nopal.errors import ModelError, NopalWarning
 from nopal.text.control_tokens import ADDED_MARKER, marks_turns
 
 Json = Mapping[str, Any]
@@ -63,6 +65,27 @@ def with_added(
             kind = TokenType.CONTROL if token.special else TokenType.USER_DEFINED
             tokens[id_] = Token(token.text, kind, known.score)
     return tokens
+
+
+def check_rows(
+    folder: Path, lost: Collection[str], named: Mapping[str, str], templates: Collection[str]
+) -> None:
+    """Name the added tokens past the embedding's rows, which the model cannot read or write."""
+
+    def problem(texts: list[str]) -> str:
+        shown = ", ".join(repr(text[:40]) for text in texts[:5]) + ", ..." * (len(texts) > 5)
+        return (
+            f"{folder}: the embedding has no row for {shown}. After adding tokens, call "
+            "resize_token_embeddings, and train and save the embedding too"
+        )
+
+    ends = (named.get("bos_token"), named.get("eos_token"))
+    if needed := [t for t in lost if t in ends or any(t in source for source in templates)]:
+        raise ModelError(problem(needed))
+    # Makers list a pad token or an image's placeholder there on purpose.
+    if unexpected := [text for text in lost if text not in named.values()]:
+        message = f"{problem(unexpected)}. Until then, such a token is read as plain text"
+        warnings.warn(message, NopalWarning, stacklevel=2)
 
 
 def added_keys(

@@ -29,7 +29,7 @@ def read_base(checkpoint: Checkpoint, spec: Json, settings: Json, pre: str | Non
         return _byte_bpe(folder, spec, pre)
     if isinstance(model.get("vocab"), list):  # older files do not give the model's type
         return _unigram(folder, spec)
-    if "max_input_chars_per_word" in model or model.get("type") == "WordPiece":
+    if "max_input_chars_per_word" in model:
         return _word_pieces(folder, spec, settings)
     if spec or has_pieces:
         return _spaced_bpe(checkpoint, spec, settings, pre)
@@ -56,7 +56,7 @@ def _spaced_bpe(checkpoint: Checkpoint, spec: Json, settings: Json, pre: str | N
     pieces, prefix = read_pieces(path) if path.exists() else ([], False)
     keys: dict[str, Any] = {"model": SENTENCEPIECE, "pre": "default"}
     keys |= _spacing(checkpoint, spec, settings, prefix)
-    if not spec or (pre != SPACED_BPE and len(pieces) >= len(spec["model"]["vocab"])):
+    if not spec or (pieces and pre != SPACED_BPE and len(pieces) >= len(spec["model"]["vocab"])):
         return dict(enumerate(pieces)), keys
     vocab, merges = _bpe(folder, spec)
     spacing = ("Prepend", "Replace", "Metaspace", "Split")
@@ -179,8 +179,8 @@ def _bpe(folder: Path, spec: Json) -> tuple[dict[str, int], list[list[str]]]:
     model = spec["model"]
     if model.get("type", "BPE") != "BPE":
         raise ModelError(
-            f"{folder / 'tokenizer.json'} is a {model['type']}, which is not supported with these "
-            "steps before it"
+            f"{folder / 'tokenizer.json'} is a {model['type']}; only BPE is supported, and a "
+            "WordPiece or a Unigram that has its vocabulary and no byte-level step"
         )
     merges = [pair.split(" ") if isinstance(pair, str) else pair for pair in model["merges"]]
     return _checked_ids(folder, model["vocab"]), merges

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from gguf import TokenType
 
-from nopal.convert.added_tokens import added_keys, read_added, with_added
+from nopal.convert.added_tokens import added_keys, check_rows, read_added, with_added
 from nopal.convert.base_vocabulary import read_base
 from nopal.convert.folder import read_json
 from nopal.convert.pieces import Token
@@ -41,14 +41,16 @@ def tokenizer_metadata(checkpoint: Checkpoint, size: int, pre: str | None) -> di
             )
         kind = keys["model"]
         named = (_BERT_NAMES if kind == WORDPIECE else {}) | named_tokens(folder, settings)
-        # An added token past the embedding is dropped: the model could never read or write it.
-        added = {id_: t for id_, t in read_added(folder, spec, settings).items() if id_ < size}
+        every = read_added(folder, spec, settings)
+        added = {id_: token for id_, token in every.items() if id_ < size}
         tokens = with_added(tokens, added, named.values())
         listed = [tokens.get(id_) or Token(f"[PAD{id_}]", TokenType.UNUSED) for id_ in range(size)]
         keys |= special_ids(checkpoint, spec, settings, named, [t.text for t in listed], kind)
         templates = chat_templates(folder, settings)
+        sources = [source for source in templates.values() if isinstance(source, str)]
+        check_rows(folder, [t.text for id_, t in every.items() if id_ >= size], named, sources)
         ends = [keys.get(f"{role}_token_id") for role in ("bos", "eos", "eot", "eom")]
-        keys |= added_keys(added, [t for t in templates.values() if isinstance(t, str)], ends)
+        keys |= added_keys(added, sources, ends)
     except (LookupError, TypeError, AttributeError, ValueError, RecursionError) as error:
         raise ModelError(f"{folder} has a malformed tokenizer file: {error!r:.200}") from error
     if kind not in (BYTE_BPE, WORDPIECE):

@@ -4,9 +4,10 @@ from abc import ABC, abstractmethod
 from typing import Any
 
 WINDOW = 1 << 13  # characters
-_MARGIN = 64  # tokens at the end of a window, which the text after it may change
+MARGIN = 64  # tokens at the end of a window, which the text after it may change
 _OPEN_WORDS = 3  # likewise: a pattern may cut a word short, and cut what is left in two
 _TRIES = 8
+_TAIL = 128  # characters: more than WordPiece allows a word
 
 
 class Encoder(ABC):
@@ -22,20 +23,21 @@ class Encoder(ABC):
         """The ids. It may stop once there are `enough`, and then the last few are not final."""
         library = self._library_for(text)
         ids: list[int] = []
-        start, size = 0, WINDOW
+        window, read, size = "", 0, WINDOW
         while len(ids) < enough:
-            window = text[start : start + size]
+            more = text[read : read + size - len(window)]
+            window, read = window + more, read + len(more)
             encoding = library.encode(window)
             found = self._ids(encoding, window)
-            if start + size >= len(text) or len(ids) + len(found) >= enough + _MARGIN:
+            if read == len(text) or len(ids) + len(found) >= enough + MARGIN:
                 return ids + found
             if cut := _cut(library, encoding, window):
                 ids += found[: cut[0]]
-                start, size = start + cut[1], WINDOW
-            elif size == WINDOW and len(rest := self._shortened(text, start)) < len(text):
-                text = rest
-            else:
-                size *= 2
+                window = window[cut[1] :]
+            elif len(found) < 2:  # a run that the normalizer drops, or one unknown word
+                shorter = window[: len(window) // 2 - _TAIL] + window[-_TAIL:]
+                window = shorter if library.encode(shorter).ids == encoding.ids else window
+            size = max(WINDOW, 2 * len(window))
         return ids
 
     def fewest(self, text: str) -> int:
@@ -53,15 +55,11 @@ class Encoder(ABC):
         ids: list[int] = encoding.ids
         return ids
 
-    def _shortened(self, text: str, start: int) -> str:
-        """The text, less any part of a long run at `start` that changes no id."""
-        return text
-
 
 def _cut(library: Any, encoding: Any, window: str) -> tuple[int, int] | None:
     """A token near the window's end, and its character, from which encoding can start afresh."""
     ids = encoding.ids
-    last = len(ids) - min(_MARGIN, len(ids) // 4 + 1)
+    last = len(ids) - min(MARGIN, len(ids) // 4 + 1)
     if last < 1:
         return None
     word = min(encoding.token_to_word(last), encoding.token_to_word(len(ids) - 1) - _OPEN_WORDS)

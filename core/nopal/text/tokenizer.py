@@ -13,6 +13,7 @@ from nopal.errors import ContextError, InputError, ModelError
 from nopal.files import ModelFile
 from nopal.files.types import CONTROL, UNKNOWN
 from nopal.text.added_tokens import AddedTokens, Edges
+from nopal.text.encoder import MARGIN
 from nopal.text.pre_tokenizers import PreTokenizer, named_by
 from nopal.text.segments import Segmenter
 from nopal.text.vocabulary import BYTE_BPE, UNIGRAM, WORDPIECE, Vocabulary
@@ -20,7 +21,6 @@ from nopal.text.vocabulary import BYTE_BPE, UNIGRAM, WORDPIECE, Vocabulary
 MAX_PROMPT_CHARS = 4 << 20
 COUNTED_EXCESS = 1 << 14  # tokens past a limit that are still counted, for an exact message
 _ALWAYS_COUNTED = 1 << 16  # characters
-_SETTLING = 64  # tokens past a cut, after which those before it are final
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -230,7 +230,7 @@ class Tokenizer:
         work stops: with a ContextError, or if asked to `truncate`, with the ids so far.
         """
         limit = sys.maxsize if limit is None else limit
-        enough = limit + (_SETTLING if truncate else COUNTED_EXCESS)
+        enough = limit + (MARGIN if truncate else COUNTED_EXCESS)
         ids: list[int] = []
         for segment in self._segments(parts, chat):
             if isinstance(segment, int):

@@ -1,6 +1,5 @@
 """The vocabularies of encoders, which need no merges: WordPiece and Unigram."""
 
-import re
 from typing import Any
 
 import numpy as np
@@ -8,14 +7,11 @@ import tokenizers
 from tokenizers import models, normalizers, pre_tokenizers
 
 from nopal.files.types import NORMAL
-from nopal.text.encoder import WINDOW, Encoder
+from nopal.text.encoder import Encoder
 from nopal.text.normalization import Normalization
 from nopal.text.vocabulary import SPACE, Vocabulary
 
 MAX_WORD_CHARS = 100  # a longer word is the unknown token, as in BERT
-_LETTER = "[^\\W_\u3400-\u9fff\uf900-\ufaff\U00020000-\U0002ffff]"  # an ideograph is a word
-_BLANK = "[ \t\r\n]"
-_RUN = re.compile(f"{_LETTER}{{{MAX_WORD_CHARS + 1}}}({_LETTER}+)|{_BLANK}({_BLANK}+)")
 _UNKNOWN = "no such token"  # words have no spaces, so no text is this
 
 
@@ -23,7 +19,7 @@ class WordPieces(Encoder):
     """GGUF has ▁ before the start of a word, where the library has ## before the rest."""
 
     def __init__(self, vocabulary: Vocabulary, rules: Normalization) -> None:
-        words = {
+        words: dict[str, Any] = {
             word[1:] if word[0] == SPACE != word else f"##{word}": id
             for word, id in vocabulary.of_type(NORMAL).items()
         }
@@ -44,14 +40,6 @@ class WordPieces(Encoder):
     def whole(self) -> Any:
         return self._whole
 
-    def _shortened(self, text: str, start: int) -> str:
-        for run in _RUN.finditer(text, start):
-            if run.start() > start + WINDOW:
-                break
-            if len(run[0]) > WINDOW // 8:
-                return text[: run.start(run.lastindex or 0)] + text[run.end() :]
-        return text
-
 
 class Unigrams(Encoder):
     """SentencePiece's other model, which takes the likeliest way to cut each word."""
@@ -65,7 +53,7 @@ class Unigrams(Encoder):
         self._whole = tokenizers.Tokenizer(models.Unigram(scored, vocabulary.unknown, False))
         if rules.character_map:
             self._whole.normalizer = self.normalizer = normalizers.Precompiled(rules.character_map)
-        steps = [pre_tokenizers.WhitespaceSplit()] if rules.squeeze_spaces else []
+        steps: list[Any] = [pre_tokenizers.WhitespaceSplit()] if rules.squeeze_spaces else []
         steps.append(pre_tokenizers.Metaspace(prepend_scheme="always" if prefix else "never"))
         self._whole.pre_tokenizer = pre_tokenizers.Sequence(steps)
 
