@@ -80,8 +80,8 @@ def converter_for(folder: Path, arch: object = None) -> tuple[Checkpoint, Plugin
             continue
         if conversion and (arch is not None or plugin.name in hooks.answers["convert"]):
             answers.append((checkpoint, plugin, conversion))
-    extended = {base.name for _, plugin, _ in answers for base in registry.lineage(plugin)[:-1]}
-    answers = [answer for answer in answers if answer[1].name not in extended]
+    winners = registry.winners([plugin for _, plugin, _ in answers])
+    answers = [answer for answer in answers if any(answer[1] is plugin for plugin in winners)]
     if len(answers) > 1:
         rivals = " and ".join(repr(plugin.name) for _, plugin, _ in answers)
         raise PluginError(f"plugins {rivals} each convert {folder}; use `nopal convert --arch`")

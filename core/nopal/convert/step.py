@@ -38,7 +38,11 @@ class Step:
 
     def chunks(self) -> Iterator[NDArray[Any]]:
         """The converted values in runs of whole rows: float32, or blocks if the source is MXFP4."""
-        shape = self.shape
+        shape, part = self.shape, self.part
+        if self.source.pair and (
+            part.transposed or part.flattened or part.columns is not None or self.transforms
+        ):
+            raise PluginError(f"{self.source.name} is in MXFP4, so only its rows can be chosen")
         head = self.paired_head or 1
         run = max(CHUNK_VALUES // (shape[-1] if len(shape) > 1 else 1) // head, 1) * head
         chunks = self._chosen(run)

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nopal.errors import ModelError, PluginError
+from nopal.graph.config import MAX_LAYERS
 from nopal.graph.rope import Pairing
 
 _REQUIRED: Any = object()
@@ -72,6 +73,16 @@ class Checkpoint:
         return self.get("model_type", str)
 
     @property
+    def layers(self) -> int:
+        count = self.get("num_hidden_layers", int)
+        if not 0 < count <= MAX_LAYERS:
+            raise ModelError(
+                f"{self.folder / 'config.json'}: num_hidden_layers must be 1 to {MAX_LAYERS}, "
+                f"not {count}"
+            )
+        return count
+
+    @property
     def head_size(self) -> int:
         shared = self.get("hidden_size", int) // max(self.get("num_attention_heads", int), 1)
         return self.get("head_dim", int, shared)
@@ -122,6 +133,16 @@ class Part:
 
 
 Target = str | Part | list[Part] | tuple[Part, ...] | None
+
+
+def layer_names(names: Mapping[str, Target], stack: str = "model.layers") -> dict[str, Target]:
+    """Whole names, from those within a layer: `mlp.gate` to `ffn_gate_inp`, say."""
+    return {
+        f"{stack}.{{layer}}.{name}": f"blk.{{layer}}.{target}"
+        if isinstance(target, str)
+        else [replace(part, name=f"blk.{{layer}}.{part.name}") for part in Part.listed(target)]
+        for name, target in names.items()
+    }
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,9 @@
 from dataclasses import replace
 
 from nopal.plugin import Architecture, Config, Layer, ModelFile, Scope, Value, hookimpl, ops
+from nopal_bert_family.checkpoints import adapter_layout, convert
+
+__all__ = ["adapter_layout", "convert"]
 
 
 @hookimpl
