@@ -12,8 +12,10 @@ import pytest
 import nopal
 from nopal import plugin, testing
 from nopal.debug.stages import SUSPECTS
-from nopal.graph.interpreter import ACTIVATIONS
+from nopal.graph.interpreter import FUNCTIONS, interpret
 from nopal.hooks import defaults, specs
+from nopal.hooks.manager import hooks_for
+from nopal.hooks.network import build_network
 from nopal.hooks.results import RESULTS
 
 DOCS = Path(__file__).parents[2] / "docs"
@@ -53,7 +55,7 @@ def test_every_hook_is_listed_with_its_arguments():
 
 def test_every_op_is_listed_with_its_arguments():
     assert listed(HOOKS, "Ops") == signatures(plugin.ops, plugin.ops.__all__)
-    assert [name for name in ACTIVATIONS if f"`{name}`" not in section(HOOKS, "Ops")] == []
+    assert [name for name in FUNCTIONS if f"`{name}`" not in section(HOOKS, "Ops")] == []
 
 
 def test_every_role_is_listed_with_its_name():
@@ -85,13 +87,29 @@ def test_the_hook_examples_do_what_they_say(tmp_path):
         with nopal.load(model.write(tmp_path / "m.gguf"), threads=1, plugins=plugins) as loaded:
             return loaded.session().eval([1, 20, 30])
 
-    softcap, fused = examples(HOOKS)
+    softcap, fused, *_ = examples(HOOKS)
     model = testing.tiny_model("llama")
     model.tensors["output.weight"] *= 20
     plain = logits()
     np.testing.assert_allclose(logits(softcap), 30 * np.tanh(plain / 30), atol=1e-3)
     model.fuse(*(f"blk.{{layer}}.ffn_{part}.weight" for part in ("gate_up", "gate", "up")))
     np.testing.assert_array_equal(logits(fused), plain)
+
+
+def test_the_examples_of_experts_and_recurrence_do_what_they_say(tmp_path):
+    def logits(model, ids, **options):
+        with plugin.ModelFile(model.write(tmp_path / "m.gguf")) as file:
+            return interpret([build_network(file, hooks_for(file, **options)).logits], ids)[0]
+
+    *_, experts, recurrent = examples(HOOKS)
+    model, ids = testing.tiny_model("llama", experts=4), [1, 20, 30]
+    bundled = logits(model, ids, arch="mistral")
+    np.testing.assert_array_equal(logits(model, ids, arch="llama", plugins=[experts]), bundled)
+    model = testing.tiny_model("llama", layers=1, kv_heads=4)
+    model.add("blk.0.ssm_alpha.weight", 4, 64)
+    model.add("blk.0.ssm_conv1d.weight", 64, 2)
+    one, other = (logits(model, [first, 20, 30], plugins=[recurrent]) for first in (1, 2))
+    assert not np.allclose(one[2], other[2], atol=1e-3)  # only the scan's state reaches so far
 
 
 def test_the_testing_examples_run(tmp_path, monkeypatch):

@@ -59,7 +59,7 @@ def compare(
     count = min(TOKENS, config.context) if tokens is None else tokens
     whole("the number of tokens", count, 1, config.context)
     real("the tolerance", tolerance, 0)
-    reference = Reference(folder)
+    reference = Reference(folder, encoder=network.encoder)
     if (len(reference.layers), reference.hidden) != (config.layers, config.hidden):
         raise ModelError(
             f"these are different models: {file.path} has {config.layers} layers of width "
@@ -73,14 +73,14 @@ def compare(
     with np.errstate(all="ignore"):
         ours = dict(zip(stages, interpret(list(stages.values()), ids), strict=True))
     theirs = reference.run(ids)
-    for side in (ours, theirs):
+    for side in () if network.encoder else (ours, theirs):
         side[None, "logits"] = side[None, "logits"][:, :vocab]
     shared = [
         stage for stage in ours if stage in theirs and theirs[stage].shape == ours[stage].shape
     ]
     for layer in range(config.layers):
         if {(layer, "q"), (layer, "k"), (layer, "q_rope"), (layer, "k_rope")}.issubset(shared):
-            _match_order(layer, ours, theirs, config.head_size)
+            _match_order(layer, ours, theirs, config.for_layer(layer).head_size)
     errors = {stage: distance(ours[stage], theirs[stage]) for stage in shared}
     unseen = list(dict.fromkeys(stage[1] for stage in ours if stage not in errors))
     return Comparison(errors, unseen, strangers, _untested(network, count), count, tolerance)

@@ -15,6 +15,7 @@ from nopal.files import ModelFile, Tensor
 from nopal.graph.values import Floats
 
 _ROWS = 1024  # compared at a time
+_SKETCH = 256  # columns that are enough to tell rows apart
 
 
 def share_rounding(file: ModelFile, matrices: Mapping[str, Floats], head_size: int) -> list[str]:
@@ -24,16 +25,33 @@ def share_rounding(file: ModelFile, matrices: Mapping[str, Floats], head_size: i
     """
     strangers = []
     for name, tensor in file.tensors.items():
-        if len(tensor.shape) != 2:
+        if len(tensor.shape) == 1:
             continue
         if name == OUTPUT or (name == EMBEDDING and OUTPUT in file.tensors):
             sources = [matrices[name]]
         else:
             sources = [m for key, m in matrices.items() if _layer(key) == _layer(name)]
-        ours, limit = tensor.array(), _rounding_limit(tensor)
-        if not any([_adopt(ours, theirs, head_size, limit) for theirs in sources]):  # noqa: C419
+        limit = _rounding_limit(tensor)
+        if len(tensor.shape) == 2:
+            flat = [m for m in sources if m.ndim == 2]
+            found = [_adopt_any(tensor.array(), flat, head_size, limit)]
+        else:
+            stacks = [m for m in sources if m.ndim == 3 and len(m) == tensor.shape[0]]
+            found = [
+                _adopt_any(tensor.rows(i, i + 1).array()[0], [m[i] for m in stacks], 1, limit)
+                for i in range(tensor.shape[0])
+            ]
+        if not all(found):
             strangers.append(name)
     return strangers
+
+
+def _adopt_any(ours: Floats, sources: list[Floats], head_size: int, limit: float) -> bool:
+    """Every source is tried, since ours may join several."""
+    if sum(_adopt(ours, theirs, head_size, limit) for theirs in sources):
+        return True
+    pairs = [(a, b) for m in sources for a, b in ((ours, m), (ours, m.T), (ours.T, m.T))]
+    return sum(_adopt_reordered(a, b, limit) for a, b in pairs) > 0
 
 
 def _layer(name: str) -> str | None:
@@ -74,3 +92,22 @@ def _start(part: Floats, whole: Floats) -> int:
     """Where the part would be. Its first row tells, since no reordering of a head moves that."""
     firsts = whole[: len(whole) - len(part) + 1]
     return int(np.argmin(np.einsum("ij,ij->i", firsts, firsts) - 2 * (firsts @ part[0])))
+
+
+def _adopt_reordered(ours: Floats, theirs: Floats, limit: float) -> bool:
+    """As `_adopt`, with the rows in any order: conversion may regroup or interleave them."""
+    if ours.shape[1] != theirs.shape[1]:
+        return False
+    few, many = (ours, theirs) if len(ours) <= len(theirs) else (theirs, ours)
+    sketch, places = many[:, :_SKETCH], []
+    sizes = np.einsum("ij,ij->i", sketch, sketch)
+    for at in range(0, len(few), _ROWS):
+        rows = few[at : at + _ROWS]
+        places.append(np.argmin(sizes - 2 * (rows[:, :_SKETCH] @ sketch.T), axis=1))
+        if np.square(rows - many[places[-1]]).sum() > limit**2 * np.square(rows).sum():
+            return False
+    if few is ours:
+        theirs[np.concatenate(places)] = ours
+    else:
+        theirs[:] = ours[np.concatenate(places)]
+    return True

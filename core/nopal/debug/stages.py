@@ -17,9 +17,9 @@ SUSPECTS = {
     "q_rope": _ROPE,
     "k_rope": _ROPE,
     "attend": "the scale, window and softcap of ops.attend, in the hook attention",
-    "attention": "the output projection, in the hook attention",
+    "attention": "the output projection, or the recurrence, in the hook attention",
     "feed_forward_input": "the first residual and the norms after attention, in the hook block",
-    "feed_forward": "the hook feed_forward: its activation, and which tensors are gate and up",
+    "feed_forward": "the hook feed_forward: its activation, its gate and up, and any routing",
     "block": "the last residual and any norm after the FFN, in the hook block",
     "output_norm": "the last norm, in the hook logits",
     "logits": "the output head and any scale or softcap, in the hook logits",
@@ -36,7 +36,9 @@ def comparable(network: Network) -> dict[Stage, Value]:
             if (value := inner.get(name) or network.stages.get((layer, name))) is not None:
                 stages[layer, name] = value
         start = end
-    return stages | {(None, "output_norm"): network.hidden, (None, "logits"): network.logits}
+    if not network.encoder:
+        stages[None, "output_norm"] = network.hidden
+    return stages | {(None, "logits"): network.logits}
 
 
 def _inside_attention(start: Value, end: Value) -> dict[str, Value]:
@@ -44,7 +46,9 @@ def _inside_attention(start: Value, end: Value) -> dict[str, Value]:
     attend = _nearest(values.Attend, end, start)
     if attend is None:
         return {}
-    found = {"v": attend.inputs[2], "attend": attend}
+    found: dict[str, Value] = {"attend": attend}
+    if len(attend.inputs) == 3:  # or else it reads an earlier layer's keys and values
+        found["v"] = attend.inputs[2]
     for name, value in zip("qk", attend.inputs, strict=False):
         rotated = _nearest(values.Rotate, value, start)
         found[name] = rotated.inputs[0] if rotated else value

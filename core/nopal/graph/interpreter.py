@@ -141,7 +141,7 @@ def _experts(op: values.Linear, x: Floats, indices: Floats) -> Floats:
     return out.reshape(len(x), -1)
 
 
-def _norm(op: values.Norm, x: Floats) -> Floats:
+def _norm(op: values.Norm, x: Floats) -> Any:
     runs = x.reshape(len(x), -1, op.size)
     if op.centre:
         runs = runs - runs.mean(axis=-1, keepdims=True)

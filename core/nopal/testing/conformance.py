@@ -20,6 +20,7 @@ from nopal.testing.tiny import TinyModel, tiny_model
 from nopal.text import ChatTemplate, Tokenizer
 
 _NATIVE_TOLERANCE = 0.01  # the executor keeps keys and values in half precision
+_TRIES = 16  # prompts to choose from, for a model with experts
 _TURNS = (("system", "Zero"), ("user", "One"), ("assistant", "Two"), ("user", "Three"))
 
 
@@ -31,6 +32,8 @@ class Conformance:
     - `prompt`, if set, is how the chat format spells this conversation, control tokens
       included: system "Zero", user "One", assistant "Two", user "Three".
     - `end_tokens` are the spellings of tokens that must end a reply.
+
+    An encoder has no chat format, so it is spared those two tests.
     """
 
     arch: object = None
@@ -61,11 +64,11 @@ class Conformance:
             for ids in _prompts(network):
                 wanted = interpret(list(network.stages.values()), ids)
                 native = model.activations(ids)
+                results = [(s, native[s], x) for s, x in zip(network.stages, wanted, strict=True)]
                 # Asking for every stage prevents some fusion, so the usual program runs too.
-                results = [
-                    *((s, native[s], rows) for s, rows in zip(network.stages, wanted, strict=True)),
-                    ((None, "logits"), model.session().eval(ids, all_logits=True), wanted[-1]),
-                ]
+                if not network.encoder:
+                    usual = model.session().eval(ids, all_logits=True)
+                    results.append(((None, "logits"), usual, wanted[-1]))
                 for stage, found, rows in results:
                     error = distance(found, rows)
                     _require(
@@ -80,13 +83,19 @@ class Conformance:
             graph = values.ordered([network.logits])
         # The executor gives the same bits for any batch. numpy does not promise to.
         in_numpy = any(isinstance(op, values.Custom) and not op.address for op in graph)
+        limit = 1e-3 if in_numpy else 0
         with load(path, arch=self.arch, plugins=self.plugins) as model:
+            if network.encoder:  # it never decodes, but its texts share steps
+                texts = [" ".join(text for _, text in _TURNS[:count]) for count in (1, 4, 2)]
+                error = distance(model.embed(texts), np.vstack([model.embed([t]) for t in texts]))
+                _require(error <= limit, f"a text's vector changes by {error:.2g} in a batch")
+                return
             session = model.session()
             for length, token in enumerate(ids, 1):
                 decoded = session.eval([token], all_logits=True)
                 error = distance(decoded, model.session().eval(ids[:length], all_logits=True)[-1:])
                 _require(
-                    error <= (1e-3 if in_numpy else 0),
+                    error <= limit,
                     f"prefill and decode differ by {error:.2g} at token {length}; "
                     "an op must treat each token's row by itself",
                 )
@@ -112,6 +121,8 @@ class Conformance:
                 )
 
     def test_the_template_holds(self, tmp_path: Path) -> None:
+        if self._is_encoder(tmp_path):
+            return
         tokenizer, template = self._text(tmp_path)
         ids = template.encode(_conversation())
         spelt = _spell(tokenizer, ids)
@@ -130,6 +141,8 @@ class Conformance:
         )
 
     def test_the_end_tokens_hold(self, tmp_path: Path) -> None:
+        if self._is_encoder(tmp_path):
+            return
         tokenizer, template = self._text(tmp_path)
         for spelling in self.end_tokens:
             ends = tokenizer.token_id(spelling) in template.end_tokens
@@ -139,6 +152,10 @@ class Conformance:
             spelt += _spell(tokenizer, [token])
             stopped |= token in template.end_tokens and "Two" in spelt and "Three" not in spelt
         _require(stopped, f"no end token follows the reply in {spelt!r}, so none would stop one")
+
+    def _is_encoder(self, folder: Path) -> bool:
+        with self._hooks(self._write(folder)) as (file, hooks):
+            return bool(hooks.call("load_config", file=file).encoder)
 
     def _write(self, folder: Path) -> Path:
         return self.model().write(folder / "model.gguf", "F32")
@@ -172,14 +189,27 @@ def _require(holds: bool, problem: str) -> None:
 def _prompts(network: Network) -> list[list[int]]:
     """Random ids: a few, and enough to pass each window and RoPE switch that the context allows."""
     context, edges = network.config.context, [32]
-    for value in values.ordered([network.logits]):
+    graph = values.ordered([network.logits])
+    for value in graph:
         if isinstance(value, values.Attend):
             edges.append(value.window)
         elif isinstance(value, values.Rotate):
             edges.append(value.rope.long_after)
     length = min(max((edge for edge in edges if edge < context), default=context) + 8, context)
-    ids = np.random.default_rng(0).integers(network.config.vocab, size=length).tolist()
+    choices = [v for v in graph if isinstance(v, values.TopK) and v.width < v.inputs[0].width]
+    random = np.random.default_rng(0)
+    prompts = random.integers(network.config.vocab, size=(_TRIES, length)).tolist()
+    ids = max(prompts, key=lambda ids: _margin(choices, ids)) if choices else prompts[0]
     return [ids[:4], ids]
+
+
+def _margin(choices: Sequence[values.TopK], ids: Sequence[int]) -> float:
+    """How far the closest choice of experts is from a tie, which rounding could tip either way."""
+    margins = []
+    for choice, scores in zip(choices, interpret([c.inputs[0] for c in choices], ids), strict=True):
+        last, next_best = -np.sort(-scores)[:, choice.width - 1 : choice.width + 1].T
+        margins.append(float((last - next_best).min() / (scores.std() + 1e-30)))
+    return min(margins)
 
 
 def _conversation(extra: str = "") -> list[dict[str, str]]:

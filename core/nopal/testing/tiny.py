@@ -10,6 +10,8 @@ import gguf
 import numpy as np
 from gguf import GGMLQuantizationType, GGUFValueType, TokenType
 
+from nopal.graph.ops import MAX_TAPS
+
 _WORDS = "▁the ▁a ▁is ▁my ▁name ▁Hi ▁Hello ▁world ▁user ▁assistant user assistant system ing ed"
 
 
@@ -36,6 +38,12 @@ class TinyModel:
                 values = 0.2 * values + (0 if name.endswith(".bias") else 1)
             self.tensors[name.replace("{layer}", str(layer))] = values
 
+    def remove(self, *names: str) -> None:
+        """Take tensors out, from each layer if the name has `{layer}` in it."""
+        for name in names:
+            for layer in range(self.metadata["{arch}.block_count"] if "{layer}" in name else 1):
+                del self.tensors[name.replace("{layer}", str(layer))]
+
     def fuse(self, name: str, *parts: str) -> None:
         """In each layer, replace the parts with one tensor that holds their rows in order."""
         for layer in range(self.metadata["{arch}.block_count"]):
@@ -50,7 +58,9 @@ class TinyModel:
             if key != "general.architecture":
                 _add_value(writer, key.replace("{arch}", architecture), value)
         for name, values in self.tensors.items():
-            kind = GGMLQuantizationType[type if values.ndim > 1 else "F32"]
+            # As in real files, a stack of biases and a convolution's few taps stay in float32.
+            small = name.endswith(".bias") or ("conv" in name and values.shape[-1] <= MAX_TAPS)
+            kind = GGMLQuantizationType["F32" if values.ndim == 1 or small else type]
             data = gguf.quants.quantize(values.astype(np.float32), kind)
             writer.add_tensor(name, data, raw_dtype=kind)
         writer.write_header_to_file()
@@ -70,6 +80,8 @@ def tiny_model(
     kv_heads: int = 2,
     head_size: int | None = None,
     context: int = 256,
+    experts: int = 0,
+    experts_used: int = 2,
     tied: bool = False,
     control_tokens: Sequence[str] = (),
     metadata: Mapping[str, Any] | None = None,
@@ -77,9 +89,12 @@ def tiny_model(
 ) -> TinyModel:
     """A plain decoder with a SentencePiece vocabulary of 512 tokens.
 
-    Ids 0 to 2 are <unk>, <s> and </s>, and `control_tokens` follow from 3.
+    Ids 0 to 2 are <unk>, <s> and </s>, and `control_tokens` follow from 3. With `experts`, each
+    FFN is a router and a stack of that many.
     """
     size = head_size or hidden // heads
+    routing = {"{arch}.expert_count": experts, "{arch}.expert_used_count": experts_used}
+    stack, ending = ((experts,), "_exps") if experts else ((), "")
     keys = {
         "general.architecture": architecture,
         "{arch}.block_count": layers,
@@ -91,6 +106,7 @@ def tiny_model(
         "{arch}.attention.key_length": size,
         "{arch}.attention.value_length": size,
         "{arch}.attention.layer_norm_rms_epsilon": 1e-5,
+        **(routing if experts else {}),
         **_vocabulary(control_tokens, 512),
         **(metadata or {}),
     }
@@ -103,9 +119,10 @@ def tiny_model(
         "blk.{layer}.attn_v": (kv_heads * size, hidden),
         "blk.{layer}.attn_output": (hidden, heads * size),
         "blk.{layer}.ffn_norm": (hidden,),
-        "blk.{layer}.ffn_gate": (ffn, hidden),
-        "blk.{layer}.ffn_up": (ffn, hidden),
-        "blk.{layer}.ffn_down": (hidden, ffn),
+        **({"blk.{layer}.ffn_gate_inp": (experts, hidden)} if experts else {}),
+        "blk.{layer}.ffn_gate" + ending: (*stack, ffn, hidden),
+        "blk.{layer}.ffn_up" + ending: (*stack, ffn, hidden),
+        "blk.{layer}.ffn_down" + ending: (*stack, hidden, ffn),
         "output_norm": (hidden,),
         **({} if tied else {"output": (vocab, hidden)}),
     }.items():

@@ -1,4 +1,4 @@
-"""The first OLMo. It needs two ops that Nopal lacks: a LayerNorm without weights, and a clamp."""
+"""The first OLMo, with two custom ops to show how: a LayerNorm without weights, and a clamp."""
 
 from collections.abc import Generator
 
