@@ -1,5 +1,6 @@
 """Tiny chat models, and a way to put words in their mouths."""
 
+import nopal
 from nopal.testing import tiny_model
 
 CHATML = (
@@ -65,3 +66,32 @@ def saying(model, *parts):
 def endless(model):
     """A logit_bias that forbids the end tokens of `chatml_file`."""
     return {model.tokenizer.token_id(end): -1000 for end in ("</s>", "<|im_end|>")}
+
+
+def chat_model(folder, markers, template, *, words=(), architecture="llama", metadata=None, **load):
+    """A loaded model. The markers in `words` are typed as added words, and the rest as control."""
+    keys = {"tokenizer.chat_template": template} if template else {}
+    keys |= metadata or {}
+    tiny = tiny_model(architecture, layers=1, control_tokens=markers, context=4096, metadata=keys)
+    for word in words:
+        tiny.metadata["tokenizer.ggml.token_type"][3 + markers.index(word)] = 4
+    return nopal.load(tiny.write(folder / "chat.gguf"), threads=1, **load)
+
+
+def said(model, *parts, messages=None, **options):
+    """The reply of a model that says the parts, once checked against its pieces."""
+    stream = model.chat(messages or user("Hi"), stream=True, **saying(model, *parts), **options)
+    pieces = list(stream)
+    assert "".join(piece.text for piece in pieces) == stream.reply.text
+    assert "".join(piece.reasoning for piece in pieces) == stream.reply.reasoning
+    assert [token for piece in pieces for token in piece.tokens] == stream.reply.tokens
+    return stream.reply
+
+
+def prompt_of(model, messages, *parts, **options):
+    """What a chat leaves in the cache, with markers spelt out and no spaces."""
+    session = model.session()
+    session.chat(messages, **options, **(saying(model, *parts) if parts else {"max_tokens": 0}))
+    find = model.tokenizer
+    pieces = (find.piece(id) or find.token(id).encode() for id in session.tokens)
+    return b"".join(pieces).decode(errors="replace").replace(" ", "").removeprefix("<s>")

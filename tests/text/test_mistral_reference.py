@@ -9,7 +9,6 @@ from hypothesis import strategies as st
 from mistral_common.protocol.instruct.request import ChatCompletionRequest
 
 import vocabularies
-from nopal.errors import InputError
 from vocabularies import mistral_reference
 
 every_version = pytest.mark.parametrize("version", ["v1", "v3", "tekken"])
@@ -133,9 +132,11 @@ def test_another_providers_call_ids_are_made_valid(ours, version):
     assert template.encode(foreign, TOOLS) == expected(version, native, TOOLS)
 
 
-def test_v1_refuses_tools(ours):
-    with pytest.raises(InputError, match="no tool format"):
-        ours("v1")[1].encode(say("u:Hi"), TOOLS)
+def test_v1_is_told_of_tools_in_words(ours):
+    ids = ours("v1")[1].encode(say("u:Hi"), TOOLS)
+    assert "You can call these functions" in mistral_reference(
+        "v1"
+    ).instruct_tokenizer.tokenizer.decode(ids)
 
 
 @every_version

@@ -74,7 +74,8 @@ def test_the_start_of_a_reply_tells_whether_it_is_a_call(llama, start, verdict):
         ('{"name": "f", "parameters": {}}; {"name": "f", "parameters": {"a": 2}}', [{}, {"a": 2}]),
         ('{"name": "f", "parameters": {"a": 1', []),
         ('{"name": "f", "parameters": {"a": NaN}}', []),
-        ('{"name": "f", "parameters": {}} and so on', []),
+        ('{"name": "f", "parameters": {}} and so on', [{}]),
+        ('Well. {"name": "f"}', [{}]),
         ('{"name": "g", "parameters": {}}', []),
         ('{"name": "f", "age": 3}', []),
         ("<|python_tag|>print(1)", []),
@@ -106,10 +107,8 @@ def test_a_forced_call_may_stop_right_after_its_arguments(llama, options):
     assert syntax.call_id(call.id) == call.id
 
 
-def test_a_model_with_no_tool_format_refuses_tools_but_can_be_forced(build):
+def test_a_model_with_no_tool_format_is_told_of_them_in_words(build):
     tokenizer, template = build(tiny_bpe(*PHI_MARKERS, pre="gpt-4o"), "phi3")
-    with pytest.raises(InputError, match="no tool format"):
-        template.encode(TALK, TOOLS)
     generic = template.with_generic_tools()
     system, rest = shown(tokenizer, generic.encode(TALK, TOOLS)).split("⟦<|end|>⟧", 1)
     assert system.startswith("⟦<|system|>⟧")

@@ -1,56 +1,69 @@
-"""One reply: it takes rows of logits, samples, detokenizes, and decides when it ends."""
+"""One reply: it takes rows of logits, samples, and decides when its plan applies and it ends."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
+from typing import Any
 
 from nopal.errors import ContextError
-from nopal.runtime.plans import Plan
+from nopal.runtime.plans import ReplyPlan
 from nopal.runtime.prompts import Prompter
+from nopal.runtime.reader import Part, Reader
 from nopal.runtime.reply import FinishReason, Piece, Reply, Stats, Work
+from nopal.sampling.grammar import Constraint
 from nopal.sampling.options import Logits, ReplySettings
 from nopal.sampling.sampler import Logprob, Sampler, logprob
-from nopal.sampling.stops import StopMatcher
-from nopal.text import ToolCall
+from nopal.text import ToolCall, marks
+
+_LEAD_TOKENS = 64  # the most that may pass before it is clear what the model is writing
+_BLANK_TOKENS = 4
 
 
 class Generation:
     """Passive: it knows no cache, lock or thread. Until it is `done`, its request evaluates `ids`
     and gives it the logits that follow them. `ids` only grows, or else is replaced by a new list.
 
-    Tokens that may be a tool call are held back; all others become text at once.
+    A schema or a forced call waits while the model may be starting a thought, or a call of its
+    own. Those tokens are sampled freely and tried on a probe; if they turn out to start an answer
+    that the schema forbids, they are taken back.
     """
 
     def __init__(
         self,
         prompter: Prompter,
         prompt: list[int],
-        plan: Plan,
+        plan: ReplyPlan,
         settings: ReplySettings,
+        reader: Reader,
         *,
-        chat: bool = False,
         dropped: int = 0,
         on_end: Callable[[str, list[int]], None] = lambda text, tokens: None,
     ) -> None:
-        needed = len(prompt) + len(plan.opening)
-        if needed >= prompter.context:
-            raise ContextError(max(needed, prompter.context + 1), prompter.context)
         self.settings = settings
         self.work = Work()  # for its request to fill in
-        self._prompter = prompter
-        self._prompt = prompt
-        self._on_end = on_end
-        self._decoder = prompter.tokenizer.decoder(strip_prefix=chat)
-        self._stops = StopMatcher(settings.stop)
+        self._prompter, self._plan, self._reader = prompter, plan, reader
+        self._on_end, self._dropped = on_end, dropped
+        self._ends = prompter.template.end_tokens | prompter.control_tokens(settings.stop)
+        self._sampler = Sampler(settings, prompt)
         self._tokens: list[int] = []
         self._logprobs: list[Logprob] = []
-        self._texts: list[str] = []
         self._calls: list[ToolCall] = []
-        self._decoded = 0  # how many of the tokens have become text
-        self._sent_tokens = self._sent_texts = 0  # how many have gone out in pieces
+        self._others = len(prompt)  # the ids that the model did not choose
+        self._read = self._firm = 0  # how many tokens the reader has, and how many will stay
+        self._thought_tokens = 0
+        self._sent = (0, 0, 0)  # how many texts, thoughts and tokens have gone out in pieces
         self._finish: FinishReason | None = None
-        self._dropped = dropped
-        self._prompt_tokens = needed
-        self._follow(plan)
+        self._parsed: list[Any] = []  # its one value, once known
+        self._waiting = reader.guarded = plan.forced or plan.text is not None
+        self._probe: Reader | None = None
+        self._lead = 0  # the tokens that only lead up to the answer end here
+        self._rewound = False
+        may_think = reader.part is not Part.TEXT and not plan.thought_done
+        if self._waiting and not may_think and (plan.forced or not plan.syntax):
+            self._apply_plan()
+        self.ids = list(self._sampler.ids)
+        self._prompt_tokens = len(self.ids)
+        if len(self.ids) >= prompter.context:
+            raise ContextError(max(len(self.ids), prompter.context + 1), prompter.context)
 
     @property
     def done(self) -> bool:
@@ -59,40 +72,75 @@ class Generation:
     @property
     def has_piece(self) -> bool:
         """Whether there is something new to show a reader."""
-        return len(self._texts) > self._sent_texts
+        reader, sent = self._reader, self._sent
+        return len(reader.text.texts) > sent[0] or len(reader.reasoning.texts) > sent[1]
 
     @property
     def room(self) -> int:
-        """The most rows of logits that it may yet take."""
-        return self._limit - len(self._tokens)
+        """The most rows of logits that it may yet take, unless it takes tokens back."""
+        limit = min(self.settings.max_tokens, self._prompter.context - self._others)
+        return max(limit - len(self._tokens), 0)
 
     def piece(self) -> Piece | None:
         """What is new since the last piece, if anything."""
-        texts, tokens = self._texts[self._sent_texts :], self._tokens[self._sent_tokens :]
-        if not texts and not tokens:
+        texts, thoughts = self._reader.text.texts, self._reader.reasoning.texts
+        before, self._sent = self._sent, (len(texts), len(thoughts), self._firm)
+        if before == self._sent:
             return None
-        piece = Piece("".join(texts), tuple(tokens), tuple(self._logprobs[self._sent_tokens :]))
-        self._sent_texts, self._sent_tokens = len(self._texts), len(self._tokens)
-        return piece
+        new = slice(before[2], self._firm)
+        return Piece(
+            "".join(texts[before[0] :]),
+            tuple(self._tokens[new]),
+            tuple(self._logprobs[new]),
+            "".join(thoughts[before[1] :]),
+        )
+
+    def take(self, logits: Logits) -> None:
+        """Choose the token that follows `ids`. `logits` is neither changed nor kept."""
+        if self.room == 0:
+            return self.finish("length")
+        token, self._rewound = self._sampler.sample(logits), False
+        if token not in self._ends:
+            self._tokens.append(token)
+            if self.settings.logprobs is not None:
+                self._logprobs.append(logprob(logits, token, self.settings.logprobs))
+            self._weigh(token)
+        elif self._waiting:
+            self._apply_plan(ended=True)
+        else:
+            return self.finish("stop")
+        if not self._rewound:
+            self.ids.append(token)
+        elif self._sampler.ids == self.ids:  # only this token went, so choose again from this row
+            return self.take(logits)
+        elif len(self._sampler.ids) < self._prompter.context:
+            self.ids = list(self._sampler.ids)
+        constraint = self._sampler.constraint
+        if self._reader.stopped or (constraint and constraint.complete):
+            self.finish("stop")
+        elif self.room == 0:
+            self.finish("length")
+        return None
 
     def finish(self, reason: FinishReason) -> None:
         if self._finish is not None:
             return
-        self._finish, plan = reason, self._plan
-        if plan.syntax and self._is_call is not False and reason == "stop":
-            held = [*plan.opening, *self._tokens[self._decoded :]]
-            self._calls = plan.syntax.parse(held, plan.names)[: plan.max_calls]
-        if self._calls:
-            self._finish = "tool_calls"
-        self._release(0 if self._calls else len(self._tokens))
-        self._write(self._stops.push(self._decoder.flush()) + self._stops.flush())
-        if self._stops.stopped and not self._calls:
-            self._finish = "stop"
-        self._on_end("".join(self._texts), self._tokens[: self._decoded])
+        reader = self._reader
+        self._release(len(self._tokens))
+        self._firm = len(self._tokens)
+        self._calls = reader.finish(whole=reason == "stop")[: self._plan.max_calls]
+        self._finish = "tool_calls" if self._calls else "stop" if reader.stopped else reason
+        if not self._calls and not reader.has_thought:
+            self._on_end("".join(reader.text.texts), self._tokens)
 
     def reply(self) -> Reply:
+        text = "".join(self._reader.text.texts)
+        if self._finish == "stop" and not self._parsed:
+            self._parsed = [self._plan.parse(text)]
         return Reply(
-            text="".join(self._texts),
+            text=text,
+            reasoning="".join(self._reader.reasoning.texts),
+            parsed=self._parsed[0] if self._parsed else None,
             tokens=list(self._tokens),
             finish_reason=self._finish,
             tool_calls=list(self._calls),
@@ -100,64 +148,95 @@ class Generation:
             stats=Stats(
                 prompt_tokens=self._prompt_tokens,
                 generated_tokens=len(self._tokens),
+                reasoning_tokens=self._thought_tokens,
                 dropped_messages=self._dropped,
                 **asdict(self.work),
             ),
         )
 
-    def _follow(self, plan: Plan) -> None:
-        """Go on from the last token that became text."""
-        del self._tokens[self._decoded :], self._logprobs[self._decoded :]
-        ids = [*self._prompt, *self._tokens, *plan.opening]
-        room = self._prompter.context - len(self._prompt) - len(plan.opening)
-        self._plan = plan
-        self.ids = ids
-        self._limit = min(self.settings.max_tokens, room)
-        self._sampler = Sampler(self.settings, ids, plan.constraint)
-        self._is_call: bool | None = False
-        if plan.syntax:
-            self._is_call = True if plan.constraint else None
-
-    def take(self, logits: Logits) -> None:
-        """Choose the token that follows `ids`. `logits` is neither changed nor kept."""
-        if self._limit == 0:
-            return self.finish("length")
-        token = self._sampler.sample(logits)
-        if token in self._prompter.template.end_tokens:
-            if self._is_call is not None or self._plan.if_text is None:
-                return self.finish("stop")
-            return self._follow(self._plan.if_text)
-        self._tokens.append(token)
-        self.ids.append(token)
-        if self.settings.logprobs is not None:
-            self._logprobs.append(logprob(logits, token, self.settings.logprobs))
-        if self._plan.syntax and not self._is_call:
-            self._watch_for_call()
-        if self._is_call is False:
-            self._release(len(self._tokens))
-        constraint = self._plan.constraint
-        if self._stops.stopped or (constraint and constraint.complete):
-            self.finish("stop")
-        elif len(self._tokens) >= self._limit:
-            self.finish("length")
+    def _weigh(self, token: int) -> None:
+        reader, count = self._reader, len(self._tokens)
+        if self._waiting and reader.part is not Part.THOUGHT:
+            probe = self._probe = self._probe or reader.probe()
+            probe.push(token)
+            if probe.part is Part.CALL and not self._plan.forced:
+                self._waiting = False
+            elif probe.part is not Part.THOUGHT:
+                return self._weigh_lead(probe)
+            self._probe = None
+        self._release(count)
+        self._lead = count
+        strict = self._plan.call if self._sampler.constraint is None else None
+        if strict and not self._plan.forced and reader.part is Part.CALL:
+            self._constrain_call(strict)
+        elif not (strict and reader.holding):
+            self._firm = count
         return None
 
-    def _watch_for_call(self) -> None:
-        plan = self._plan
-        assert plan.syntax is not None
-        verdict = plan.syntax.is_call(self._tokens[self._decoded :])
-        # After some text, only the marker token starts a call, and nothing is held in doubt.
-        self._is_call = verdict if self._is_call is None else bool(verdict)
-        if self._is_call is not None and (then := plan.if_call if self._is_call else plan.if_text):
-            self._follow(then)
+    def _weigh_lead(self, probe: Reader) -> None:
+        count, thoughts = len(self._tokens), self._reader.thoughts
+        headed = bool(thoughts and thoughts.header_end and self._reader.part is Part.LEAD)
+        begun = bool(probe.text.texts) or probe.part is Part.CALL
+        blank = not begun and not probe.holding
+        if blank and (probe.part is Part.TEXT if headed else probe.after_thought):
+            self._lead = count
+        limit = _BLANK_TOKENS if blank else _LEAD_TOKENS
+        if begun or count - self._read >= limit or (headed and self._lead == count):
+            self._apply_plan()
+
+    def _apply_plan(self, ended: bool = False) -> None:
+        """The answer starts here, so it must be the forced call, or fit the schema."""
+        plan, reader, thoughts = self._plan, self._reader, self._reader.thoughts
+        self._waiting, self._probe, lead = False, None, self._resumption()
+        if plan.forced:
+            self._rewind(self._read, [*self._encode(lead), *plan.opening])
+            reader.begin_call(plan.opening)
+            self._sampler.constraint = plan.call
+            return
+        assert plan.text is not None
+        headless = thoughts and thoughts.header_end and reader.part is not Part.TEXT
+        if reader.part is Part.THOUGHT or (headless and self._lead == self._read):
+            assert thoughts is not None
+            self._rewind(self._read, self._encode(lead + thoughts.answer))
+        elif ended or not plan.text.adopt(self._tokens[self._lead :]):
+            self._rewind(self._lead, [])
+        self._release(self._lead)
+        reader.begin_exact(plan.spaced)
+        self._release(len(self._tokens))
+        self._firm = len(self._tokens)
+        self._sampler.constraint = plan.text
+
+    def _constrain_call(self, constraint: Constraint) -> None:
+        """The model has begun a call to a strict function."""
+        if not constraint.adopt(self._tokens[self._firm :]):
+            thoughts = self._reader.thoughts
+            lead = self._resumption() if thoughts and thoughts.header_end else ""
+            self._rewind(self._firm, self._encode(lead))
+            self._reader.begin_call([])
+        self._sampler.constraint = constraint
+
+    def _resumption(self) -> str:
+        """What comes between the tokens that were read and an answer."""
+        reader, thoughts = self._reader, self._reader.thoughts
+        if thoughts and reader.part is Part.THOUGHT:
+            return thoughts.gap + thoughts.close + thoughts.after
+        return thoughts.after if thoughts and reader.after_thought else ""
+
+    def _encode(self, text: str) -> list[int]:
+        return marks.to_ids(self._prompter.tokenizer, text) if text else []
+
+    def _rewind(self, count: int, added: Sequence[int]) -> None:
+        """Keep this many tokens, and go on as if the model had then written `added`."""
+        del self._tokens[count:], self._logprobs[count:]
+        self._sampler.rewind(self._others + count, added)
+        self._others += len(added)
+        self._read, self._lead = min(self._read, count), min(self._lead, count)
+        self._rewound = True
 
     def _release(self, count: int) -> None:
-        while self._decoded < count:
-            self._write(self._stops.push(self._decoder.push(self._tokens[self._decoded])))
-            self._decoded += 1
-
-    def _write(self, text: str) -> None:
-        if self._plan.constraint and not self._texts:
-            text = text.removeprefix(" ")
-        if text:
-            self._texts.append(text)
+        reader = self._reader
+        while self._read < count:
+            thinking = reader.part is Part.THOUGHT
+            reader.push(self._tokens[self._read])
+            self._thought_tokens += thinking or reader.part is Part.THOUGHT
+            self._read += 1

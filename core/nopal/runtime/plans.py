@@ -1,63 +1,70 @@
-"""What form a reply may take: free text, JSON, a tool call, or the model's choice among them."""
+"""What form a reply may take: free text, a format, a tool call, or the model's choice."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from nopal.errors import InputError
 from nopal.runtime.prompts import Prompter
-from nopal.sampling.formats import Schema, plain_schema, response_schema
-from nopal.sampling.grammar import Constraint, call_grammar, value_grammar
+from nopal.sampling.formats import read_format
+from nopal.sampling.grammar import Constraint
+from nopal.sampling.lark import call_grammar, value_grammar
 from nopal.sampling.options import ReplySettings
-from nopal.text import ChatTemplate, ToolSyntax
+from nopal.sampling.schemas import Schema, read_schema
+from nopal.text import ToolSyntax
 from nopal.text.messages import Tool, read_tools
-
-_PLAIN_OBJECT = {"type", "properties", "required", "title", "description", "$defs", "$schema"}
+from nopal.text.tools import Functions
 
 
 @dataclass(frozen=True, kw_only=True)
-class Plan:
-    """With a `syntax`, the reply may be a call, and with a `constraint` too it must be.
+class ReplyPlan:
+    """With a `syntax`, the reply may be a call, and if `forced` it must be."""
 
-    Once the model has shown which it means to write, `if_call` or `if_text` takes over, if given.
-    """
-
-    opening: Sequence[int] = ()  # ids that follow the prompt, as if the model had written them
-    constraint: Constraint | None = None
+    text: Constraint | None = None  # what an answer in text must fit
+    spaced: bool = False  # whether a space that is no part of it may come first
+    parse: Callable[[str], Any] = lambda text: None
     syntax: ToolSyntax | None = None
-    names: frozenset[str] = frozenset()
+    functions: Functions | None = None
+    call: Constraint | None = None  # what a call must fit, after the opening
+    forced: bool = False
+    opening: Sequence[int] = ()  # starts a forced call, as if the model had written it
     max_calls: int | None = None
-    if_call: "Plan | None" = None
-    if_text: "Plan | None" = None
+    thought_done: bool = False  # whether the prompt has closed the thought
 
 
-def text_plan(prompter: Prompter, settings: ReplySettings) -> Plan:
-    schema = response_schema(settings.response_format)
-    if schema is None:
-        return Plan()
+def text_plan(prompter: Prompter, settings: ReplySettings, begun: str = "") -> ReplyPlan:
+    """`begun` is the start of the answer, which the prompt already has."""
+    format = read_format(settings.response_format)
+    if format is None:
+        return ReplyPlan()
     if settings.stop:
-        raise InputError("stop cannot be used with response_format, since it could cut the JSON")
-    return Plan(constraint=prompter.grammars.constraint(value_grammar(schema), "response_format"))
+        raise InputError("stop cannot be used with response_format, since it could cut the reply")
+    schemas = {} if format.schema is None else {"response_format": format.schema}
+    constraint = prompter.grammars.constraint(format.grammar, "response_format", schemas)
+    if begun and not constraint.adopt(prompter.grammars.tokenize(begun)):
+        raise InputError("the message to continue does not fit response_format")
+    return ReplyPlan(
+        text=constraint,
+        spaced=format.spaced and not begun,
+        parse=lambda text: format.parse(begun + text),
+    )
 
 
 def chat_plan(
-    prompter: Prompter, settings: ReplySettings, given: Any, choice: Any, parallel: bool
-) -> tuple[Plan, ChatTemplate, list[Tool]]:
-    """The plan, with the template and the tools to write the prompt with."""
-    text, template, tools = text_plan(prompter, settings), prompter.template, read_tools(given)
+    prompter: Prompter, text: ReplyPlan, given: Any, choice: Any, parallel: bool
+) -> tuple[ReplyPlan, list[Tool]]:
+    """The plan, and the tools to write the prompt with."""
+    tools, syntax = read_tools(given), prompter.calls
     functions = {tool["function"]["name"]: tool["function"] for tool in tools}
     if choice == "none" or (choice in (None, "auto") and not tools):
-        return text, template, []
+        return text, []
     if choice in (None, "auto"):
-        plan = Plan(
-            syntax=template.tool_syntax,  # if it has none, the template refuses the tools
-            names=frozenset(functions),
-            max_calls=None if parallel else 1,
-            if_text=text if text.constraint else None,
-        )
-        if plan.syntax and any(function.get("strict") for function in functions.values()):
-            plan = replace(plan, if_call=_forced(prompter, plan.syntax, functions))
-        return plan, template, tools
+        plan = replace(text, syntax=syntax, functions=functions, max_calls=None if parallel else 1)
+        if any(function.get("strict") for function in functions.values()):
+            schemas = _schemas(functions)
+            grammar = call_grammar(syntax, schemas, whole=True, several=parallel)
+            plan = replace(plan, call=_constraint(prompter, grammar, schemas))
+        return plan, tools
     if choice != "required":
         name = _chosen(choice)
         if name not in functions:
@@ -65,9 +72,15 @@ def chat_plan(
         functions = {name: functions[name]}
     if not functions:
         raise InputError('tool_choice is "required", but there are no tools')
-    template = template.with_generic_tools()
-    assert template.tool_syntax is not None
-    return _forced(prompter, template.tool_syntax, functions), template, tools
+    schemas = _schemas(functions)
+    if len(schemas) == 1:
+        ((name, schema),) = schemas.items()
+        opening, grammar = syntax.open_call(name), value_grammar(schema)
+    else:
+        opening, grammar = syntax.open_call(), call_grammar(syntax, schemas)
+    call = _constraint(prompter, grammar, schemas)
+    plan = ReplyPlan(syntax=syntax, functions=functions, call=call, forced=True, opening=opening)
+    return plan, tools
 
 
 def _chosen(choice: Any) -> str:
@@ -81,23 +94,16 @@ def _chosen(choice: Any) -> str:
     )
 
 
-def _forced(prompter: Prompter, syntax: ToolSyntax, functions: Mapping[str, Any]) -> Plan:
-    schemas = {name: _arguments(name, function) for name, function in functions.items()}
-    if len(schemas) == 1:
-        ((name, schema),) = schemas.items()
-        opening, grammar = syntax.open_call(name), value_grammar(schema)
-    else:
-        opening, grammar = syntax.open_call(), call_grammar(schemas)
-    constraint = prompter.grammars.constraint(grammar, "tools")
-    return Plan(opening=opening, constraint=constraint, syntax=syntax, names=frozenset(schemas))
+def _constraint(prompter: Prompter, grammar: str, schemas: Mapping[str, Schema]) -> Constraint:
+    named = {f"the tool {name!r}": schema for name, schema in schemas.items()}
+    return prompter.grammars.constraint(grammar, "tools", named)
 
 
-def _arguments(name: str, function: Mapping[str, Any]) -> Schema:
-    schema = plain_schema(function.get("parameters") or {"properties": {}}, f"the tool {name!r}")
-    if schema.setdefault("type", "object") != "object":
-        raise InputError(f'the parameters of the tool {name!r} must have the type "object"')
-    listed, required = schema.get("properties"), schema.get("required", [])
-    plain = schema.keys() <= _PLAIN_OBJECT and type(listed) is dict and type(required) is list
-    if plain and all(str(key) in schema["properties"] for key in required):
-        schema["additionalProperties"] = False  # a function takes no arguments that it did not list
-    return schema
+def _schemas(functions: Functions) -> dict[str, Schema]:
+    schemas = {}
+    for name, function in functions.items():
+        given = function.get("parameters") or {"properties": {}}
+        schemas[name] = schema = read_schema(given, f"the tool {name!r}")
+        if schema.setdefault("type", "object") != "object":
+            raise InputError(f'the parameters of the tool {name!r} must have the type "object"')
+    return schemas

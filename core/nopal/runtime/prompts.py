@@ -1,8 +1,10 @@
 """From what a caller passes to the ids of a prompt that fits the context."""
 
+import copy
 from bisect import bisect_left
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
+from types import MappingProxyType
 from typing import Any, Self
 
 import numpy as np
@@ -11,8 +13,12 @@ from nopal.checks import whole
 from nopal.errors import ContextError, InputError
 from nopal.files import ModelFile
 from nopal.hooks.manager import Hooks
+from nopal.sampling.defaults import file_defaults
 from nopal.sampling.grammar import Grammars
-from nopal.text import ChatTemplate, Tokenizer
+from nopal.text import ChatTemplate, Tokenizer, ToolSyntax
+from nopal.text.file_format import KEY, check_template
+
+SYSTEM_ROLES = ("system", "developer")
 
 Message = Mapping[str, Any]
 Tool = Mapping[str, Any]
@@ -22,10 +28,17 @@ class Prompter:
     """A model's text side, which all its sessions share."""
 
     def __init__(
-        self, tokenizer: Tokenizer, template: ChatTemplate, vocab: int, context: int
+        self,
+        tokenizer: Tokenizer,
+        template: ChatTemplate,
+        vocab: int,
+        context: int,
+        defaults: Mapping[str, float] | None = None,
     ) -> None:
         self.tokenizer = tokenizer
-        self.template = template
+        self.template = template.with_generic_tools()
+        self.calls = self.template.tool_syntax or ToolSyntax(tokenizer)
+        self.defaults = defaults
         self.vocab = vocab
         self.context = context
         self.grammars = Grammars(tokenizer, template.end_tokens, vocab)
@@ -34,20 +47,49 @@ class Prompter:
     def of(
         cls, file: ModelFile, hooks: Hooks, vocab: int, context: int, chat_template: str | None
     ) -> Self:
-        if chat_template is not None:
-            raise InputError("chat_template cannot be overridden")
         tokenizer = hooks.call("tokenizer", file=file)
         template = hooks.call("chat_template", file=file, tokenizer=tokenizer)
-        return cls(tokenizer, template, vocab, context)
+        if chat_template is not None:
+            changed = copy.copy(file)
+            kept = {key: value for key, value in file.metadata.items() if not key.startswith(KEY)}
+            changed.metadata = MappingProxyType({**kept, KEY: check_template(chat_template)})
+            template = template._replaced(changed)
+        return cls(tokenizer, template, vocab, context, file_defaults(file))
+
+    def chat_tokens(
+        self, messages: Sequence[Message], *, tools: Sequence[Tool] | None = None, **options: Any
+    ) -> list[int]:
+        """A chat's prompt, however long. The options are those of `ChatTemplate.encode`."""
+        return self.template.encode(messages, tools, **_given(options))
+
+    def chat_prompt(
+        self, messages: Sequence[Message], tools: Sequence[Tool], **options: Any
+    ) -> list[int]:
+        """The same, but one that is far too long for the context is refused early."""
+        template = copy.copy(self.template)
+        template._limit = self.context
+        return template.encode(messages, tools, **_given(options))
+
+    def control_tokens(self, spellings: Sequence[str]) -> set[int]:
+        ids = map(self.tokenizer.token_id, spellings)
+        return {id for id in ids if id is not None and self.tokenizer.is_control(id)}
 
     def raw(self, prompt: Any, name: str, **encoding: Any) -> list[int]:
-        """Text or ids, with no template."""
+        """Text or ids, with no template. Text gets no end token unless `eos` asks for one."""
         if isinstance(prompt, str):
-            prompt = self.tokenizer.encode(prompt, **encoding)
+            prompt = self.tokenizer._encode(
+                prompt, **{"eos": False, "limit": self.context, **encoding}
+            )
         return token_ids(prompt, name, self.vocab, self.context)
 
 
-class Memory:
+def _given(options: Mapping[str, Any]) -> dict[str, Any]:
+    """A plugin's subclass of ChatTemplate may know only some options, so pass those in use."""
+    unused = {"continue_final_message": False}
+    return {k: v for k, v in options.items() if v is not None and v is not unused.get(k)}
+
+
+class RecentReplies:
     """The ids of a session's latest replies, by their text, which may tokenize differently."""
 
     def __init__(self, capacity: int) -> None:
@@ -62,6 +104,9 @@ class Memory:
                 break
             replies.setdefault(old_text, old_ids)
         self.replies = replies
+
+
+Memory = RecentReplies
 
 
 def token_ids(ids: Any, name: str, vocab: int, context: int) -> list[int]:
@@ -101,7 +146,7 @@ def fit_turns(
 
     @cache
     def after(cut: int) -> tuple[list[int], int]:
-        kept = [message for message in messages[:cut] if message["role"] in ("system", "developer")]
+        kept = [message for message in messages[:cut] if message["role"] in SYSTEM_ROLES]
         return encode([*kept, *messages[cut:]]), cut - len(kept)
 
     target = len(ids) - -(-excess // step) * step

@@ -1,18 +1,24 @@
 """`chat` and `generate`, as a model and a session both have them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from time import perf_counter
 from typing import Any, Literal, Unpack, overload
 
-from nopal.errors import InputError
+from nopal.errors import ContextError, InputError
 from nopal.runtime.generation import Generation
 from nopal.runtime.plans import chat_plan, text_plan
-from nopal.runtime.prompts import Memory, Message, Prompter, Tool, fit_turns
+from nopal.runtime.prompts import SYSTEM_ROLES, Message, Prompter, RecentReplies, Tool, fit_turns
+from nopal.runtime.reader import Reader
 from nopal.runtime.reply import Reply
 from nopal.runtime.request import Request
 from nopal.runtime.stream import Stream
 from nopal.sampling.options import Options, ReplySettings
+from nopal.text.style import Style
+
+_WRITING = ("think", "template_options", "continue_final_message")
 
 
 class ChatOptions(Options, total=False):
@@ -20,6 +26,9 @@ class ChatOptions(Options, total=False):
     tool_choice: str | Mapping[str, Any] | None
     parallel_tool_calls: bool | None
     drop_old_turns: bool | None
+    think: bool | None
+    template_options: Mapping[str, Any] | None
+    continue_final_message: bool | None
 
 
 class GenerateOptions(Options, total=False):
@@ -28,7 +37,7 @@ class GenerateOptions(Options, total=False):
 
 
 class Replier(ABC):
-    def __init__(self, prompter: Prompter, memory: Memory | None = None) -> None:
+    def __init__(self, prompter: Prompter, memory: RecentReplies | None = None) -> None:
         self._prompter = prompter
         self._memory = memory
 
@@ -60,26 +69,43 @@ class Replier(ABC):
         given, choice = options.pop("tools", None), options.pop("tool_choice", None)
         parallel = _flag("parallel_tool_calls", options.pop("parallel_tool_calls", None), True)
         drop = _flag("drop_old_turns", options.pop("drop_old_turns", None), False)
-        settings = ReplySettings.check(options, prompter.vocab)
-        plan, template, tools = chat_plan(prompter, settings, given, choice, parallel)
-
-        def encode(turns: Sequence[Message]) -> list[int]:
-            return template.encode(turns, tools, replies=memory.replies if memory else None)
-
+        writing = {name: options.pop(name, None) for name in _WRITING}
+        settings = ReplySettings.check(options, prompter.vocab, prompter.defaults)
+        template, style = prompter.template, Style.check(**writing)
+        place, begun = template._begun(messages, style)
+        text = text_plan(prompter, settings, begun)
+        plan, tools = chat_plan(prompter, text, given, choice, parallel)
+        writing["replies"] = memory.replies if memory else None
         if drop:
             room = prompter.context - len(plan.opening)
-            ids, dropped = fit_turns(messages, encode, room, settings.max_tokens)
+            ids, dropped = _fitted(prompter, messages, tools, writing, room, settings.max_tokens)
         else:
-            ids, dropped = encode(messages), 0
+            ids, dropped = prompter.chat_prompt(messages, tools, **writing), 0
         if not ids:
             raise InputError("the chat template wrote an empty prompt for these messages")
+        thoughts = template._thoughts_for(style)
+        marked = thoughts and thoughts._marked(prompter.tokenizer)
+        place = place or (marked._place(prompter.tokenizer, ids) if marked else "start")
+        reader = Reader(
+            prompter.tokenizer,
+            settings.stop,
+            strip_prefix=not style.continuing,
+            place=place,
+            thoughts=marked,
+            printed=thoughts if style.think else None,
+            syntax=plan.syntax,
+            functions=plan.functions,
+        )
+        if style.continuing:
+            reader.go_on()
 
         def on_end(text: str, tokens: list[int]) -> None:
-            if memory and text:
-                memory.add(text, tokens)
+            if memory and text and not style.continuing:
+                memory.add(text, list(tokens))
 
+        plan = replace(plan, thought_done=place == "after")
         generation = Generation(
-            prompter, ids, plan, settings, chat=True, dropped=dropped, on_end=on_end
+            prompter, ids, plan, settings, reader, dropped=dropped, on_end=on_end
         )
         generation.work.first_token_seconds = perf_counter() - started
         return generation
@@ -112,15 +138,36 @@ class Replier(ABC):
         special = _flag("special", options.pop("special", None), False)
         if bos is not None and not isinstance(prompt, str):
             raise InputError("bos applies to text; a list of ids is used as it is")
-        settings = ReplySettings.check(options, prompter.vocab)
+        settings = ReplySettings.check(options, prompter.vocab, prompter.defaults)
         ids = prompter.raw(prompt, "prompt", bos=bos, special=special)
-        generation = Generation(prompter, ids, text_plan(prompter, settings), settings)
+        reader = Reader(prompter.tokenizer, settings.stop, strip_prefix=False)
+        generation = Generation(prompter, ids, text_plan(prompter, settings), settings, reader)
         generation.work.first_token_seconds = perf_counter() - started
         return generation
 
     def _reply(self, generation: Generation, stream: bool) -> Reply | Stream:
         request = self._request(generation)
         return Stream(request) if _flag("stream", stream, False) else request.complete()
+
+
+def _fitted(
+    prompter: Prompter,
+    messages: Sequence[Message],
+    tools: Sequence[Tool],
+    writing: Mapping[str, Any],
+    room: int,
+    max_tokens: int,
+) -> tuple[list[int], int]:
+    encode: Callable[[Sequence[Message]], list[int]]
+    encode = partial(prompter.chat_prompt, tools=tools, **writing)
+    try:
+        return fit_turns(messages, encode, room, max_tokens)
+    except ContextError:  # far too long: count it all only if the turns that must stay are not
+        last = max((n for n, turn in enumerate(messages) if turn["role"] == "user"), default=0)
+        encode([t for n, t in enumerate(messages) if n >= last or t["role"] in SYSTEM_ROLES])
+    return fit_turns(
+        messages, partial(prompter.chat_tokens, tools=tools, **writing), room, max_tokens
+    )
 
 
 def _flag(name: str, value: Any, default: bool) -> bool:

@@ -12,11 +12,12 @@ FinishReason = Literal["stop", "length", "tool_calls", "cancelled"]
 
 @dataclass(frozen=True, slots=True)
 class Piece:
-    """New text, and the tokens generated since the last piece."""
+    """New text and new thoughts, and the tokens generated since the last piece."""
 
     text: str
     tokens: tuple[int, ...]
     logprobs: tuple[Logprob, ...] = ()
+    reasoning: str = ""
 
 
 @dataclass(slots=True)
@@ -44,6 +45,7 @@ class Stats:
     first_token_seconds: float  # templating, tokenizing, the prefill and the first sample
     decode_seconds: float
     decode_steps: int  # the tokens chosen after the first, an end token included
+    reasoning_tokens: int = 0  # those of the generated ones that were in a thought
     drafted_tokens: int = 0  # those that speculation guessed
     accepted_tokens: int = 0  # the guesses that were right
 
@@ -69,12 +71,17 @@ class Reply:
     tool_calls: list[ToolCall]
     logprobs: list[Logprob] | None
     stats: Stats
+    reasoning: str = ""
+    parsed: Any = None  # the value of a whole reply in JSON, or the instance of its pydantic class
 
     @property
     def message(self) -> dict[str, Any]:
         """The reply as an OpenAI-style message, to append to the conversation."""
+        message = {"role": "assistant", "content": self.text}
+        if self.reasoning:
+            message["reasoning_content"] = self.reasoning
         if not self.tool_calls:
-            return {"role": "assistant", "content": self.text}
+            return message
         calls = [
             {
                 "id": call.id,
@@ -86,7 +93,7 @@ class Reply:
             }
             for call in self.tool_calls
         ]
-        return {"role": "assistant", "content": self.text or None, "tool_calls": calls}
+        return {**message, "content": self.text or None, "tool_calls": calls}
 
     def __str__(self) -> str:
         return self.text

@@ -1,49 +1,37 @@
-"""Constrain a reply to a JSON schema or a tool call, with llguidance."""
+"""Hold a reply to a grammar, with llguidance."""
 
-import json
-import re
-from collections.abc import Collection, Mapping
+import mmap
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from nopal.errors import InputError, NopalError
-from nopal.sampling.formats import Schema
+from nopal.errors import InputError, NopalError, OutOfMemoryError
+from nopal.sampling.lark import value_grammar
 from nopal.sampling.options import Logits
+from nopal.sampling.refusals import blame, reason
+from nopal.sampling.schemas import Schema
 from nopal.text import Tokenizer
+from nopal.text.building import building
 
-# With no free whitespace, a model that likes newlines cannot spend its reply on them.
-_JSON = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
-# What llguidance's errors say of our grammar's source, and of options that callers cannot set.
-_NOISE = re.compile(r"^at \d+\(\d+\): |\n *\d+ \|.*|Enable '\w+' option.*", re.DOTALL)
+HEADROOM = 256 << 20
 _SPECIAL = b"\xff"  # how llguidance marks a token that no text stands for
+# Its defaults stop at a few hundred optional properties.
+_LIMITS = {"max_items_in_row": 20_000, "step_max_items": 500_000, "step_lexer_fuel": 2_000_000}
 
 
-def value_grammar(schema: Schema) -> str:
-    """One JSON value. A space may lead, since many vocabularies join it to the opening brace."""
-    return f'start: " "? value\nvalue: {_rule(schema)}'
-
-
-def call_grammar(functions: Mapping[str, Schema]) -> str:
-    """A call to any one of the functions. Each schema is its own root, so `$ref` works."""
-    calls = " | ".join(f"call{index}" for index in range(len(functions)))
-    rules = [
-        rf'start: " "? "{{\"name\": " ({calls}) "}}"',
-        r'key: ", \"arguments\": " | ", \"parameters\": "',
-    ]
-    for index, (name, schema) in enumerate(functions.items()):
-        literal = json.dumps(json.dumps(name, ensure_ascii=False))
-        rules += f"call{index}: {literal} key value{index}", f"value{index}: {_rule(schema)}"
-    return "\n".join(rules)
-
-
-def _rule(schema: Schema) -> str:
-    return f"%json {json.dumps({**schema, 'x-guidance': _JSON})}"
-
-
-def _llguidance() -> Any:
+def import_llguidance() -> Any:
+    try:  # it aborts the process if an allocation fails, so see that there is room
+        mmap.mmap(-1, HEADROOM, mmap.MAP_PRIVATE).close()
+    except OSError:
+        raise OutOfMemoryError(
+            f"a schema or grammar needs {HEADROOM >> 20} MiB of free address space; "
+            "raise the limit (ulimit -v), or load the model with a smaller context"
+        ) from None
     try:
-        import llguidance
+        with building:
+            import llguidance
+            import llguidance.gbnf_to_lark
     except ImportError as error:
         raise NopalError(
             "JSON output and forced tool calls need llguidance, which is in Nopal's optional "
@@ -53,12 +41,11 @@ def _llguidance() -> Any:
 
 
 class Constraint:
-    """The state of one reply within its schema."""
+    """The state of one reply within its grammar."""
 
     def __init__(self, matcher: Any, name: str) -> None:
         self._matcher = matcher
         self._name = name
-        self._check()
 
     @property
     def complete(self) -> bool:
@@ -74,10 +61,19 @@ class Constraint:
         self._matcher.consume_token(token)
         self._check()
 
+    def adopt(self, tokens: Sequence[int]) -> bool:
+        """Accept tokens that were chosen freely: all, or none if any does not fit."""
+        if tokens and self._matcher.validate_tokens(list(tokens)) < len(tokens):
+            return False
+        for token in tokens:
+            self.accept(token)
+        return True
+
     def _check(self) -> None:
         if self._matcher.is_error():
-            reason = " ".join(_NOISE.sub("", self._matcher.get_error()).split())
-            raise InputError(f"{self._name}: the schema cannot be enforced: {reason[:500]}")
+            raise InputError(
+                f"{self._name} cannot be enforced: {reason(self._matcher.get_error())}"
+            )
 
 
 class Grammars:
@@ -88,18 +84,37 @@ class Grammars:
         self._end_tokens = end_tokens
         self._size = size
         self._index: Any = None
+        self._vocabulary: _Vocabulary | None = None
 
-    def constraint(self, grammar: str, name: str) -> Constraint:
-        """`name` is the option to blame if the grammar is refused."""
-        llguidance = _llguidance()
+    def constraint(self, grammar: str, name: str, schemas: Mapping[str, Schema]) -> Constraint:
+        """If the grammar is refused, one of the `schemas` in it is blamed, or else `name`."""
+        llguidance = import_llguidance()
         if self._index is None:  # no lock: two threads at worst both build it
-            vocabulary = _Vocabulary(self._tokenizer, self._end_tokens, self._size)
-            self._index = llguidance.LLTokenizer(
-                llguidance.TokenizerWrapper(vocabulary), eos_token=vocabulary.ends
-            )
-        limits = llguidance.LLParserLimits(verbose_errors=False)
+            self._vocabulary = words = _Vocabulary(self._tokenizer, self._end_tokens, self._size)
+            wrapper = llguidance.TokenizerWrapper(words)
+            self._index = llguidance.LLTokenizer(wrapper, eos_token=words.ends)
+        limits = llguidance.LLParserLimits(verbose_errors=False, **_LIMITS)
         matcher = llguidance.LLMatcher(self._index, grammar, log_level=0, limits=limits)
-        return Constraint(matcher, name)
+        if not matcher.is_error():
+            return Constraint(matcher, name)
+
+        def refusal(schema: Schema) -> str:
+            failed, errors = llguidance.LLMatcher.validate_grammar_with_warnings(
+                value_grammar(schema), limits=limits
+            )
+            return str(errors[0]).partition("\n   2 |")[0] if failed else ""
+
+        for owner, schema in schemas.items():
+            if error := refusal(schema):
+                cause = blame(schema, error, refusal) or reason(error)
+                raise InputError(f"{owner}: the schema cannot be enforced: {cause}")
+        cause = reason(matcher.get_error(), lines=not schemas)
+        raise InputError(f"{name} cannot be enforced: {cause}")
+
+    def tokenize(self, text: str) -> list[int]:
+        """Ids for a constraint that has been made, which spell exactly this text."""
+        assert self._vocabulary is not None
+        return self._vocabulary(text.encode())
 
 
 class _Vocabulary:

@@ -46,41 +46,43 @@ def logprob(logits: Logits, token: int, alternatives: int) -> Logprob:
 
 
 class Sampler:
-    def __init__(
-        self, settings: ReplySettings, prompt: Sequence[int], constraint: "Constraint | None" = None
-    ) -> None:
+    def __init__(self, settings: ReplySettings, prompt: Sequence[int]) -> None:
         self._settings = s = settings
-        self._constraint = constraint
-        self._ids = list(prompt)
+        self.constraint: Constraint | None = None
+        self.ids = list(prompt)
         self._counts: Counter[int] = Counter()  # of the reply alone
         self._random = random.Random(s.seed)
         self._biased = np.array(list(s.logit_bias), np.intp)
         self._biases = np.array(list(s.logit_bias.values()), np.float32)
         self._counted = bool(s.presence_penalty or s.frequency_penalty)
         self._repeats = s.repeat_penalty != 1 and s.repeat_last_n > 0
-        self._adjusts = bool(
-            s.logit_bias or s.logits_processor or self._counted or self._repeats or constraint
-        )
+        self._adjusts = bool(s.logit_bias or s.logits_processor or self._counted or self._repeats)
 
     def sample(self, logits: Logits) -> int:
         """Choose a token and take note of it. `logits` is left as it was."""
         s = self._settings
-        if self._adjusts:
+        if self._adjusts or self.constraint:
             logits = self._adjust(logits.copy())
         count = 1 if s.temperature == 0 else min(s.top_k or len(logits), len(logits))
         token = self._draw_few(logits, count) if count <= _FEW else self._draw_many(logits, count)
-        self._ids.append(token)
+        self.ids.append(token)
         if self._counted:
             self._counts[token] += 1
-        if self._constraint:
-            self._constraint.accept(token)
+        if self.constraint:
+            self.constraint.accept(token)
         return token
+
+    def rewind(self, length: int, added: Sequence[int]) -> None:
+        """Forget the tokens past this length, and go on from `added`."""
+        if self._counted:
+            self._counts -= Counter(self.ids[length:])
+        self.ids[length:] = added
 
     def _adjust(self, logits: Logits) -> Logits:
         s = self._settings
         logits[self._biased] += self._biases
         if self._repeats:
-            recent = np.array(self._ids[-s.repeat_last_n :], np.intp)
+            recent = np.array(self.ids[-s.repeat_last_n :], np.intp)
             seen = logits[recent]
             logits[recent] = np.where(seen > 0, seen / s.repeat_penalty, seen * s.repeat_penalty)
         if self._counts:
@@ -89,8 +91,8 @@ class Sampler:
             logits[np.fromiter(self._counts, np.intp)] -= penalties
         for processor in s.logits_processor:
             logits = self._process(processor, logits)
-        if self._constraint:  # last, so that nothing can bring a forbidden token back
-            logits = self._constraint.mask(logits)
+        if self.constraint:  # last, so that nothing can bring a forbidden token back
+            logits = self.constraint.mask(logits)
         peak = logits.max()
         if peak == -np.inf:
             raise InputError(
@@ -101,7 +103,7 @@ class Sampler:
         return logits
 
     def _process(self, processor: LogitsProcessor, logits: Logits) -> Logits:
-        result = processor(np.array(self._ids, np.int32), logits)
+        result = processor(np.array(self.ids, np.int32), logits)
         try:
             changed = np.array(result, np.float32)
         except (TypeError, ValueError):

@@ -3,6 +3,7 @@
 from nopal.text.chat import ChatTemplate
 from nopal.text.messages import Message, ToolCall
 from nopal.text.pre_tokenizers import PreTokenizer
+from nopal.text.thoughts import ThoughtSyntax
 from nopal.text.tokenizer import Decoder, Marker, Tokenizer
 from nopal.text.tools import ToolSyntax
 
@@ -12,6 +13,7 @@ __all__ = [
     "Marker",
     "Message",
     "PreTokenizer",
+    "ThoughtSyntax",
     "Tokenizer",
     "ToolCall",
     "ToolSyntax",

@@ -9,16 +9,22 @@ from typing import Any, Self
 
 from nopal.errors import InputError, NopalError, PluginError
 from nopal.files import ModelFile
+from nopal.text import marks
 from nopal.text.file_format import FileFormat
 from nopal.text.messages import Message, Tool, read_messages, read_tools
+from nopal.text.style import Style
+from nopal.text.syntaxes import Fenced, detect_calls
+from nopal.text.thoughts import Place, ThoughtSyntax, detect_thoughts
 from nopal.text.tokenizer import Marker, Tokenizer, check_length, checked_text
-from nopal.text.tools import ToolSyntax, as_plain_turns, with_valid_ids
+from nopal.text.tools import ToolSyntax
+from nopal.text.turns import as_plain_turns, system_as_user, with_valid_ids
 
 Part = str | Marker
 Format = Callable[[Sequence[Message], Sequence[Tool]], Iterable[Part]]
 
 # Stands for the content of a message. No input can forge it: lone surrogates are refused.
 _SLOT = re.compile("\ud801([0-9]{1,6})\ud801")
+_END = "\ud803"  # follows the text of a message that is to be continued
 
 
 class ChatTemplate:
@@ -26,7 +32,8 @@ class ChatTemplate:
 
     `format(messages, tools)` yields the prompt as strings and Markers, ending where the reply
     starts. BOS is added if the file asks for it. `end_tokens` are spellings to add to the end
-    tokens that the file declares and the usual ones that it has.
+    tokens that the file declares and the usual ones that it has. With `thoughts`, they are kept
+    apart from the answer. Without `system_role`, system text joins the next user turn.
     """
 
     def __init__(
@@ -36,6 +43,8 @@ class ChatTemplate:
         *,
         end_tokens: Iterable[str] = (),
         tool_syntax: ToolSyntax | None = None,
+        thoughts: ThoughtSyntax | None = None,
+        system_role: bool = True,
     ) -> None:
         extra = (id for id in map(tokenizer.token_id, end_tokens) if id is not None)
         self.end_tokens: frozenset[int] = tokenizer._vocabulary.ends.union(extra)
@@ -43,7 +52,12 @@ class ChatTemplate:
         self._tokenizer = tokenizer
         self._format = format
         self._plain_tools = tool_syntax is None
+        self._system_role = system_role
         self._bos: bool | None = None
+        self._limit: int | None = None  # a prompt of far more tokens is refused early
+        self._own: FileFormat | None = None  # the template that a stock format stands in for
+        self._declared = thoughts
+        self._detected = detect_thoughts(tokenizer, "")
 
     @classmethod
     def from_file(
@@ -53,21 +67,34 @@ class ChatTemplate:
         *,
         stock: Sequence["ChatTemplate"] = (),
         tool_syntax: ToolSyntax | None = None,
+        thoughts: ThoughtSyntax | None = None,
+        fallback: str | None = None,
     ) -> "ChatTemplate":
         """The file's Jinja template. If it is missing or broken, only `encode` fails.
 
         `stock` lists a family's own formats. The first stands in for a missing template, and any
-        of them for a template that writes the same prompts. `tool_syntax` is the Jinja's.
+        of them for a template that writes the same prompts. `tool_syntax` and `thoughts` are the
+        Jinja's; what is not given is told from its text. `fallback` is Jinja for a file with none.
         """
-        own = FileFormat(file, tokenizer)
+        own = FileFormat(file, tokenizer, fallback)
         if stock and own.missing:
             return stock[0]
         for template in stock:
-            if own.agrees_with(template._format):
+            if own.agrees_with(template._stock_parts):
                 template = copy.copy(template)
                 template._bos = own.writes_bos or None
+                template._own = own
+                template._declared = template._declared or thoughts
                 return template
-        return cls(tokenizer, own, tool_syntax=tool_syntax)
+        syntax = tool_syntax or detect_calls(tokenizer, own.tool_source)
+        template = cls(tokenizer, own, tool_syntax=syntax)
+        template._declared = thoughts
+        template._detected = detect_thoughts(tokenizer, own.source)
+        if isinstance(syntax, Fenced):
+            template._plain_tools = True
+        elif tool_syntax is None and "tool_calls" not in own.tool_source:
+            own.writes_calls = syntax
+        return template
 
     def with_generic_tools(self) -> Self:
         """This template if it has a tool syntax, or else one that asks for calls in plain words."""
@@ -83,38 +110,109 @@ class ChatTemplate:
         tools: Sequence[Mapping[str, Any]] | None = None,
         *,
         replies: Mapping[str, Sequence[int]] | None = None,
+        think: bool | None = None,
+        template_options: Mapping[str, Any] | None = None,
+        continue_final_message: bool = False,
     ) -> list[int]:
         """The prompt, ready for the reply.
 
         `replies` maps the text of earlier replies to the ids that the model generated for them.
         Those ids are used again, so that the prompt starts with what the cache holds.
         """
+        style = Style.check(think, template_options, continue_final_message)
         turns, offered = read_messages(messages), read_tools(tools)
-        if offered and self.tool_syntax is None:
-            raise InputError(
-                "this model has no tool format, so it cannot choose among tools; leave `tools` "
-                "out, force a call with `tool_choice`, or use a model that was trained for tools"
-            )
+        if style.continuing:
+            _check_last(turns)
         if self._plain_tools or self.tool_syntax is None:
             turns, offered = as_plain_turns(turns, offered), []
         else:
             turns = with_valid_ids(turns, self.tool_syntax)
-        parts = self._render(turns, offered)
+        if not self._system_role:
+            turns = system_as_user(turns)
+        parts = self._prompt(turns, offered, style)
         check_length("the prompt", sum(len(p) if isinstance(p, str) else 1 for p in parts))
-        spliced = self._spliced(parts, turns, offered, replies) if replies else None
+        spliced = self._spliced(parts, turns, offered, replies, style) if replies else None
         for part in parts:
             if isinstance(part, str):
                 checked_text("the prompt", part)
-        ids = self._tokenizer._ids(spliced or parts, chat=True)
+        ids = self._tokenizer._ids(spliced or parts, chat=True, limit=self._limit)
         return self._tokenizer._with_bos(ids, self._bos)
 
-    def _render(self, turns: Sequence[Message], tools: Sequence[Tool]) -> list[Part]:
+    # These three are shared with the runtime.
+
+    def _replaced(self, file: ModelFile) -> "ChatTemplate":
+        """The template of this file, with what the plugin knew of the model."""
+        template = ChatTemplate.from_file(file, self._tokenizer, thoughts=self._declared)
+        template.end_tokens |= self.end_tokens
+        return template
+
+    def _thoughts_for(self, style: Style) -> ThoughtSyntax | None:
+        """The syntax of thoughts, if they are to be kept apart."""
+        detected, hidden = self._detected
+        return self._declared or (detected if hidden or style.think else None)
+
+    def _begun(self, messages: Any, style: Style) -> tuple[Place | None, str]:
+        """Where a message that is continued leaves the model, and its answer so far."""
+        if not style.continuing:
+            return None, ""
+        last, thoughts = _check_last(read_messages(messages)), self._thoughts_for(style)
+        answer = thoughts._begun(last)[1] if thoughts else last.content
+        return ("thought", "") if answer is None else ("answer", answer)
+
+    def _prompt(self, turns: Sequence[Message], tools: Sequence[Tool], style: Style) -> list[Part]:
+        if style.continuing:
+            return self._continued(turns, tools, style)
+        thoughts, options = self._declared or self._detected[0], style.options
+        if style.think is False and thoughts.header_end:  # it always thinks, but can be brief
+            options = {"reasoning_effort": "low", **options}
+        parts = self._render(turns, tools, options)
+        if style.think is False and not thoughts.header_end:
+            ending = thoughts.gap + thoughts.close + thoughts.after
+            if _ends_with(parts, thoughts.open):  # the template has no switch
+                return _joined([*parts, *self._parts(ending)])
+            if self._declared and not self._own and not isinstance(self._format, FileFormat):
+                return _joined([*parts, *self._parts(thoughts.open + thoughts.gap + ending)])
+        return parts
+
+    def _continued(
+        self, turns: Sequence[Message], tools: Sequence[Tool], style: Style
+    ) -> list[Part]:
+        *earlier, last = turns
+        thoughts = self._thoughts_for(style)
+        thought, answer = thoughts._begun(last) if thoughts else (None, None)
+        if thoughts and thought is not None and earlier:  # formats drop thoughts, so write it here
+            parts = self._render(earlier, tools, {**style.options, "enable_thinking": True})
+            if not _ends_with(parts, thoughts.open):
+                parts += self._parts(thoughts.open + thoughts.gap)
+            parts.append(thought)
+            if answer is not None:
+                ending = thoughts.gap + thoughts.close + thoughts.after + thoughts.answer
+                parts += [*self._parts(ending), answer]
+            return _joined(parts)
+        turns = [*earlier, replace(last, content=last.content + _END)]
+        parts = self._render(turns, tools, {**style.options, "add_generation_prompt": False})
+        for index, part in enumerate(parts):
+            if isinstance(part, str) and _END in part:
+                return _joined([*parts[:index], part.partition(_END)[0]])
+        raise InputError("the chat template leaves out the last message, so it cannot be continued")
+
+    def _stock_parts(self, turns: Sequence[Message], tools: Sequence[Tool]) -> Iterable[Part]:
+        return self._format(turns if self._system_role else system_as_user(turns), tools)
+
+    def _parts(self, spelling: str) -> list[Part]:
+        return marks.as_parts(self._tokenizer, marks.marked(self._tokenizer, spelling))
+
+    def _render(
+        self, turns: Sequence[Message], tools: Sequence[Tool], options: Mapping[str, Any]
+    ) -> list[Part]:
         """The format's output, with adjacent strings joined."""
-        parts: list[Any] = []
+        if isinstance(self._format, FileFormat):
+            return _joined(self._format(turns, tools, options))
+        given = {key: value for key, value in options.items() if key != "add_generation_prompt"}
+        if self._own and given and self._own.reads(given):
+            return _joined(self._own(turns, tools, options))
         try:
-            for is_text, group in groupby(self._format(turns, tools), lambda p: isinstance(p, str)):
-                run = list(group)
-                parts += ["".join(map(str, run))] if is_text else run
+            parts: list[Any] = list(self._format(turns, tools))
             if wrong := [part for part in parts if not isinstance(part, str | Marker)]:
                 raise TypeError(f"it yielded a {type(wrong[0]).__name__}, not a str or a Marker")
         except NopalError:
@@ -124,7 +222,7 @@ class ChatTemplate:
             raise PluginError(
                 f"hook 'chat_template': the format from {name} failed: {error!r}"
             ) from error
-        return [part for part in parts if part]
+        return _joined(parts)
 
     def _spliced(
         self,
@@ -132,11 +230,12 @@ class ChatTemplate:
         turns: Sequence[Message],
         tools: Sequence[Tool],
         replies: Mapping[str, Sequence[int]],
+        style: Style,
     ) -> list[Part | list[int]] | None:
         """The prompt with generated ids in it, unless the format rewrites earlier replies."""
         known = {
             str(index): ids
-            for index, turn in enumerate(turns)
+            for index, turn in enumerate(turns[:-1] if style.continuing else turns)
             if turn.role == "assistant" and (ids := self._generated(turn.content, replies))
         }
         if not known:
@@ -147,10 +246,10 @@ class ChatTemplate:
         ]
         # A format may put a space before a past reply that it leaves to the model in a new one.
         ending = plain[-1] if plain and isinstance(plain[-1], str) else ""
-        gap = ending[len(ending.rstrip(" ")) :]
+        gap = "" if style.continuing else ending[len(ending.rstrip(" ")) :]
         spliced: list[Part | list[int]] = []
         as_text: list[Part] = []
-        for part in self._render(slotted, tools):
+        for part in self._prompt(slotted, tools, style):
             if isinstance(part, str):
                 *pairs, part = _SLOT.split(part)
                 for before, index in zip(pairs[::2], pairs[1::2], strict=True):
@@ -168,6 +267,27 @@ class ChatTemplate:
         if ids and ids[-1] in self.end_tokens:
             ids.pop()
         return ids if self._tokenizer.decode(ids).strip() == text.strip() else []
+
+
+def _check_last(turns: Sequence[Message]) -> Message:
+    if turns[-1].role != "assistant" or turns[-1].tool_calls:
+        raise InputError(
+            "continue_final_message needs the last message to be the assistant's, with no calls"
+        )
+    return turns[-1]
+
+
+def _joined(parts: Iterable[Part]) -> list[Part]:
+    joined: list[Part] = []
+    for is_text, group in groupby(filter(None, parts), lambda part: isinstance(part, str)):
+        run = list(group)
+        joined += ["".join(map(str, run))] if is_text else run
+    return joined
+
+
+def _ends_with(parts: Sequence[Part], spelling: str) -> bool:
+    tail = [part[-200:] if isinstance(part, str) else part for part in parts[-4:]]
+    return _without_whitespace(tail).endswith(marks.compact(spelling))
 
 
 def _without_whitespace(parts: Iterable[Part]) -> str:

@@ -1,18 +1,28 @@
 """The Jinja template in a model's file, as a chat format."""
 
-from collections.abc import Callable, Iterable, Sequence
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
 from nopal.errors import InputError, ModelError, NopalError
 from nopal.files import ModelFile
+from nopal.text import marks
+from nopal.text.building import building
 from nopal.text.messages import Message, Tool
-from nopal.text.tokenizer import MAX_PROMPT_CHARS, Marker, Tokenizer
+from nopal.text.tokenizer import MAX_PROMPT_CHARS, Marker, Tokenizer, checked_text
+from nopal.text.tools import ToolSyntax
+from nopal.text.turns import one_call_a_turn, prose_as_thought, system_as_user, taking_turns
 
 if TYPE_CHECKING:
     from nopal.text.jinja.sandbox import Template
+
+KEY = "tokenizer.chat_template"
+_CHATML = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "<|im_start|>assistant\n{{ '' }}"
+)
 
 # Lone surrogates are refused in all input, so they are free for use as marks.
 _BREAK = "\ud800"  # inside a control token's spelling, keeps it text
@@ -24,17 +34,79 @@ _FUNCTION = {"name": "f", "description": "Four", "parameters": {"type": "object"
 _TOOLS = [{"type": "function", "function": _FUNCTION}]
 
 
-class FileFormat:
-    def __init__(self, file: ModelFile, tokenizer: Tokenizer) -> None:
-        self._path = file.path
-        self._source = file.metadata.get("tokenizer.chat_template", "")
-        self._tokenizer = tokenizer
-        self.missing = isinstance(self._source, str) and not self._source.strip()
+Options = Mapping[str, Any]
+_NO_OPTIONS: Options = {}
+Sample = tuple[list[Message], list[Tool], list[str | Marker]]
 
-    def __call__(self, messages: Sequence[Message], tools: Sequence[Tool]) -> list[str | Marker]:
-        if not self._keeps_system(messages, tools):
-            messages = _system_as_user(messages)
-        return self._parts(messages, tools)
+
+def check_template(given: Any) -> str:
+    """A template that the caller gives in place of the file's, as an editor may have saved it."""
+    source = checked_text("chat_template", given).removeprefix("\ufeff")
+    if "{{" not in source and "{%" not in source:
+        raise InputError(f"chat_template must be the text of a Jinja template, not {source!r:.80}")
+    try:
+        _compile(source, "chat_template")
+    except ModelError as error:
+        raise InputError(str(error)) from None
+    return source
+
+
+def _compile(source: str, name: str) -> "Template":
+    with building:  # Jinja's caches have locks too
+        from nopal.text.jinja.sandbox import Template
+
+        return Template(source, name)
+
+
+class FileFormat:
+    """A second template may serve the requests that have tools. With no template and no
+    `fallback`, a vocabulary that has ChatML's markers gets ChatML."""
+
+    def __init__(self, file: ModelFile, tokenizer: Tokenizer, fallback: str | None) -> None:
+        self._path = file.path
+        self._tokenizer = tokenizer
+        source, second = (file.metadata.get(key, "") for key in (KEY, f"{KEY}.tool_use"))
+        self.missing = isinstance(source, str) and not source.strip()
+        chatml = None not in map(tokenizer.token_id, ("<|im_start|>", "<|im_end|>"))
+        if self.missing:
+            source = fallback or (_CHATML if chatml else "")
+        self.source = source if isinstance(source, str) else ""
+        self.tool_source = second if isinstance(second, str) and second.strip() else self.source
+        self.writes_calls: ToolSyntax | None = None  # for a template that leaves them out
+        self._compiled: dict[str, Template] = {}
+        self._sampled: list[Sample] | None = None
+
+    def __call__(
+        self, messages: Sequence[Message], tools: Sequence[Tool], options: Options = _NO_OPTIONS
+    ) -> list[str | Marker]:
+        if re.search(r"tool_calls(\[0\]|\s*\|\s*length == 1)", self.tool_source):
+            messages = one_call_a_turn(messages)
+        if "<|channel" in self.tool_source:
+            messages = prose_as_thought(messages)
+        try:
+            return self._with_system(messages, tools, options)
+        except (InputError, ModelError) as error:
+            # Many templates insist on taking turns, or on keys that a tool need not have.
+            tidied = taking_turns(messages), [*map(_filled, tools)]
+            if not tools and isinstance(error.__cause__, TypeError):  # it loops over None
+                options = {**options, "tools": []}
+            elif tidied == (list(messages), list(tools)):
+                raise
+            try:
+                return self._with_system(*tidied, options)
+            except NopalError:
+                raise error from None
+
+    def reads(self, options: Options) -> bool:
+        """Whether the template mentions any of these variables."""
+        return not options.keys().isdisjoint(re.findall(r"\w+", self.source + self.tool_source))
+
+    def _with_system(
+        self, messages: Sequence[Message], tools: Sequence[Tool], options: Options
+    ) -> list[str | Marker]:
+        if not self._keeps_system(messages, tools, options):
+            messages = system_as_user(messages)
+        return self._parts(messages, tools, options)
 
     def agrees_with(
         self, format: Callable[[Sequence[Message], Sequence[Tool]], Iterable[str | Marker]]
@@ -49,24 +121,28 @@ class FileFormat:
     def writes_bos(self) -> bool:
         return self._samples[0][2][:1] == [Marker(self._spelling(self._tokenizer.bos_id))]
 
-    @cached_property
-    def _samples(self) -> list[tuple[list[Message], list[Tool], list[str | Marker]]]:
+    @property
+    def _samples(self) -> list[Sample]:
         """What the template makes of plain turns, and of system text and tools if it shows them."""
-        try:
-            samples: list[Any] = [(_TURNS, [], self._parts(_TURNS, []))]
-            if self._keeps_system(_SYSTEM, []):
-                samples.append((_SYSTEM, [], self._parts(_SYSTEM, [])))
-            if (with_tools := self._parts(_TURNS, _TOOLS)) != samples[0][2]:
-                samples.append((_TURNS, _TOOLS, with_tools))
-        except NopalError:
-            return []
-        return samples
+        if self._sampled is None:
+            try:
+                samples: list[Sample] = [(_TURNS, [], self._parts(_TURNS, []))]
+                if self._keeps_system(_SYSTEM, []):
+                    samples.append((_SYSTEM, [], self._parts(_SYSTEM, [])))
+                if (with_tools := self._parts(_TURNS, _TOOLS)) != samples[0][2]:
+                    samples.append((_TURNS, _TOOLS, with_tools))
+            except NopalError:
+                samples = []
+            self._sampled = samples
+        return self._sampled
 
     def _outline(self, parts: Iterable[str | Marker]) -> str:
         text = "".join(part if isinstance(part, str) else part.spelling for part in parts)
         return text.replace(" ", "").removeprefix(self._spelling(self._tokenizer.bos_id))
 
-    def _keeps_system(self, messages: Sequence[Message], tools: Sequence[Tool]) -> bool:
+    def _keeps_system(
+        self, messages: Sequence[Message], tools: Sequence[Tool], options: Options = _NO_OPTIONS
+    ) -> bool:
         tracers = {str(i) for i, m in enumerate(messages) if m.role == "system"}
         if not tracers:
             return True
@@ -75,12 +151,14 @@ class FileFormat:
             for i, m in enumerate(messages)
         ]
         try:
-            return tracers <= set(self._render(traced, tools).split(_TRACER))
+            return tracers <= set(self._render(traced, tools, options).split(_TRACER))
         except InputError:
             return False
 
-    def _parts(self, messages: Sequence[Message], tools: Sequence[Tool]) -> list[str | Marker]:
-        text = self._render(messages, tools)
+    def _parts(
+        self, messages: Sequence[Message], tools: Sequence[Tool], options: Options = _NO_OPTIONS
+    ) -> list[str | Marker]:
+        text = self._render(messages, tools, options)
         if len(text) > 2 * MAX_PROMPT_CHARS:
             raise ModelError(f"the chat template of {self._path} wrote {len(text)} characters")
         bos = self._spelling(self._tokenizer.bos_id)
@@ -89,26 +167,55 @@ class FileFormat:
         parts = self._tokenizer._split(text)
         return [part.replace(_BREAK, "") if isinstance(part, str) else part for part in parts]
 
-    def _render(self, messages: Sequence[Message], tools: Sequence[Tool]) -> str:
-        return self._template.render(
-            messages=[self._as_text(_as_dict(message)) for message in messages],
-            tools=self._as_text(list(tools)) or None,
-            documents=None,
-            add_generation_prompt=True,
-            bos_token=self._spelling(self._tokenizer.bos_id),
-            eos_token=self._spelling(self._tokenizer.eos_id),
-        )
+    def _render(self, messages: Sequence[Message], tools: Sequence[Tool], options: Options) -> str:
+        with_tools = tools or any(message.tool_calls for message in messages)
+        source = self.tool_source if with_tools else self.source
+        variables = {
+            "documents": None,
+            "bos_token": self._spelling(self._tokenizer.bos_id),
+            "eos_token": self._spelling(self._tokenizer.eos_id),
+            **self._tokenizer._named_tokens,
+            "add_generation_prompt": True,
+            "tools": self._as_text(list(tools)) or None,
+            **self._as_text(dict(options)),
+            "messages": [self._as_dict(message, source) for message in messages],
+        }
+        return self._template(source).render(**variables)
 
-    @cached_property
-    def _template(self) -> "Template":
-        if self.missing or not isinstance(self._source, str):
+    def _template(self, source: str) -> "Template":
+        if not source.strip():
             raise ModelError(
-                f"{self._path} has no chat template (tokenizer.chat_template), so it may be a "
+                f"{self._path} has no chat template ({KEY}), so it may be a "
                 "base model; use --raw, or generate() in the library"
             )
-        from nopal.text.jinja.sandbox import Template
+        if source not in self._compiled:
+            self._compiled[source] = _compile(source, f"the chat template of {self._path}")
+        return self._compiled[source]
 
-        return Template(self._source, f"the chat template of {self._path}")
+    def _as_dict(self, message: Message, source: str) -> dict[str, Any]:
+        calls = [
+            {"id": c.id, "type": "function", "function": {"name": c.name, "arguments": c.arguments}}
+            for c in message.tool_calls
+        ]
+        optional = {
+            "tool_calls": calls,
+            "tool_call_id": message.tool_call_id,
+            "name": message.name,
+            "reasoning_content": message.reasoning,
+        }
+        # Templates that use this key refuse it beside both content and calls.
+        if message.reasoning and ".thinking" in source and not (calls and message.content):
+            optional["thinking"] = message.reasoning
+        present = {key: value for key, value in optional.items() if value}
+        turn: dict[str, Any] = self._as_text(
+            {"role": message.role, "content": message.content, **present}
+        )
+        if calls and self.writes_calls:
+            turn["content"] += "".join(
+                self._as_text(run) if isinstance(run, str) else self._spelling(run)
+                for run in marks.runs(self.writes_calls._write(message.tool_calls))
+            )
+        return turn
 
     def _spelling(self, id: int | None) -> str:
         return "" if id is None else self._tokenizer.token(id)
@@ -125,29 +232,8 @@ class FileFormat:
         return _BREAK.join(value[start:stop] for start, stop in pairwise(cuts))
 
 
-def _as_dict(message: Message) -> dict[str, Any]:
-    calls = [
-        {"id": c.id, "type": "function", "function": {"name": c.name, "arguments": c.arguments}}
-        for c in message.tool_calls
-    ]
-    optional = {"tool_calls": calls, "tool_call_id": message.tool_call_id, "name": message.name}
-    present = {key: value for key, value in optional.items() if value}
-    return {"role": message.role, "content": message.content, **present}
-
-
-def _system_as_user(messages: Sequence[Message]) -> list[Message]:
-    """Put system text at the start of the next user turn, or else at the end of the last one."""
-    turns: list[Message] = []
-    waiting: list[str] = []
-    for message in messages:
-        if message.role == "system":
-            waiting += filter(None, [message.content])
-        elif message.role == "user":
-            turns.append(replace(message, content="\n\n".join([*waiting, message.content])))
-            waiting = []
-        else:
-            turns.append(message)
-    if waiting or not turns:
-        last = [turns.pop().content] if turns and turns[-1].role == "user" else []
-        turns.append(Message("user", "\n\n".join([*last, *waiting])))
-    return turns
+def _filled(tool: Tool) -> Tool:
+    function = tool["function"]
+    parameters = {"type": "object", "properties": {}, **(function.get("parameters") or {})}
+    filled = {"description": function.get("description") or "", "parameters": parameters}
+    return {**tool, "function": {**function, **filled}}

@@ -11,6 +11,7 @@ from nopal.text.tokenizer import check_length, checked_text
 MAX_MESSAGES = 65_536
 MAX_JSON_DEPTH = 64
 ROLES = ("system", "developer", "user", "assistant", "tool")
+_REASONING = ("reasoning_content", "reasoning", "thinking")
 
 Tool = dict[str, Any]  # {"type": "function", "function": {"name": ..., ...}}
 
@@ -31,6 +32,7 @@ class Message:
     tool_calls: tuple[ToolCall, ...] = ()
     tool_call_id: str = ""
     name: str = ""
+    reasoning: str = ""
 
 
 def read_messages(messages: Any) -> list[Message]:
@@ -43,6 +45,7 @@ def read_messages(messages: Any) -> list[Message]:
     for index, given in enumerate(messages):
         message = _message(index, given, unanswered)
         chars += len(message.content) + len(message.name) + len(message.tool_call_id)
+        chars += len(message.reasoning)
         chars += sum(len(c.name + c.id + to_json(c.arguments)) for c in message.tool_calls)
         check_length(f"the conversation up to messages[{index}]", chars)
         found.append(message)
@@ -102,7 +105,9 @@ def _message(index: int, message: Any, unanswered: list[str]) -> Message:
     )
     if calls and role != "assistant":
         raise InputError(f"{where} has tool_calls, so its role must be assistant, not {role}")
-    if "content" not in message and not calls:
+    key = next((key for key in _REASONING if message.get(key)), None)
+    reasoning = checked_text(f"{where}.{key}", message[key]) if key and role == "assistant" else ""
+    if "content" not in message and not calls and not reasoning:
         raise InputError(f"{where} has no content")
     answers = ""
     if role == "tool":
@@ -118,6 +123,7 @@ def _message(index: int, message: Any, unanswered: list[str]) -> Message:
         calls,
         answers,
         checked_text(f"{where}.name", message.get("name") or ""),
+        reasoning,
     )
 
 

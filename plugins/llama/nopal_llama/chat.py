@@ -103,6 +103,8 @@ def chat_template(file: ModelFile, tokenizer: Tokenizer) -> ChatTemplate | None:
         return all(tokenizer.token_id(marker) is not None for marker in markers)
 
     source = str(file.metadata.get("tokenizer.chat_template", "")).strip()
+    if not source and has("<|im_start|>", "<|im_end|>"):  # SmolLM2, or a fine-tune of any other
+        return ChatTemplate(tokenizer, chatml)
     if has("<|begin_of_text|>", "<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>"):
         if not has("<|python_tag|>"):  # 3.0, which has no tools
             return ChatTemplate.from_file(file, tokenizer, stock=[ChatTemplate(tokenizer, llama3)])
@@ -112,13 +114,12 @@ def chat_template(file: ModelFile, tokenizer: Tokenizer) -> ChatTemplate | None:
             for today in (_release_day, _today, None)  # 3.1, 3.2, and early files of 3.1
         ]
         same_calls = all(word in source for word in ("tools", "ipython", '"parameters"'))
+        same_calls &= "tokenizer.chat_template.tool_use" not in file.metadata
         return ChatTemplate.from_file(
             file, tokenizer, stock=stock, tool_syntax=syntax if same_calls else None
         )
     if source:  # the others' stock templates are exact, so the file's own is always right
         return None
-    if has("<|im_start|>", "<|im_end|>"):
-        return ChatTemplate(tokenizer, chatml)
     if has("<s>", "</s>"):
         tiny = "tinyllama" in str(file.metadata.get("general.name")).lower()
         return ChatTemplate(tokenizer, tinyllama if tiny else llama2)

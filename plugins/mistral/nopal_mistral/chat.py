@@ -7,12 +7,13 @@ from itertools import groupby
 from typing import Any
 
 from nopal.plugin import ModelFile, hookimpl
-from nopal.plugin.text import ChatTemplate, Marker, Message, Tokenizer, ToolSyntax
+from nopal.plugin.text import ChatTemplate, Marker, Message, ThoughtSyntax, Tokenizer, ToolSyntax
 
 TOOL_MARKERS = (
     *("[AVAILABLE_TOOLS]", "[/AVAILABLE_TOOLS]"),
     *("[TOOL_CALLS]", "[TOOL_RESULTS]", "[/TOOL_RESULTS]"),
 )
+THOUGHTS = ThoughtSyntax("[THINK]", "[/THINK]", gap="", after="")
 _dumps = partial(json.dumps, ensure_ascii=False)
 
 
@@ -97,8 +98,9 @@ def chat_template(file: ModelFile, tokenizer: Tokenizer) -> ChatTemplate | None:
     def has(*markers: str) -> bool:
         return all(tokenizer.token_id(marker) is not None for marker in markers)
 
-    if not has("<s>", "</s>"):
-        return None
+    source = str(file.metadata.get("tokenizer.chat_template", "")).strip()
+    if not has("<s>", "</s>") or (not source and has("<|im_start|>", "<|im_end|>")):
+        return None  # only a fine-tune has ChatML's markers
     if not has("[INST]", "[/INST]"):
         return ChatTemplate.from_file(file, tokenizer, stock=[ChatTemplate(tokenizer, v1)])
     syntax = None
@@ -106,8 +108,5 @@ def chat_template(file: ModelFile, tokenizer: Tokenizer) -> ChatTemplate | None:
         syntax = ToolSyntax(tokenizer, marker="[TOOL_CALLS]", array=True, id_length=9)
     space = " " if file.get("tokenizer.ggml.model", str) == "llama" else ""
     stock = ChatTemplate(tokenizer, partial(v3, space=space), tool_syntax=syntax)
-    source = str(file.metadata.get("tokenizer.chat_template"))
-    same_calls = all(marker in source for marker in TOOL_MARKERS) and "[ARGS]" not in source
-    return ChatTemplate.from_file(
-        file, tokenizer, stock=[stock], tool_syntax=syntax if same_calls else None
-    )
+    thoughts = THOUGHTS if "[/THINK]" in source else None
+    return ChatTemplate.from_file(file, tokenizer, stock=[stock], thoughts=thoughts)

@@ -33,6 +33,15 @@ def tokenizer(file: ModelFile) -> Tokenizer | None:
 def chat_template(file: ModelFile, tokenizer: Tokenizer) -> ChatTemplate | None:
     if any(tokenizer.token_id(marker) is None for marker in MARKERS[1:]):
         return None
+    source = str(file.metadata.get("tokenizer.chat_template", "")).strip()
+    if not source and tokenizer.token_id("<|im_start|>") is not None:
+        return None  # a fine-tune in ChatML
     gap, ends = ("\n", ["<|assistant|>"]) if _is_sentencepiece(file) else ("", [])
-    stock = ChatTemplate(tokenizer, partial(turns, gap=gap), end_tokens=ends)
-    return ChatTemplate.from_file(file, tokenizer, stock=[stock])
+    # The first Phi-3 models have <|system|> but were not trained with it. Their templates drop
+    # system turns, so they agree with either format, and the first is taken.
+    roles = (False, True) if source and _is_sentencepiece(file) else (True,)
+    stock = [
+        ChatTemplate(tokenizer, partial(turns, gap=gap), end_tokens=ends, system_role=role)
+        for role in roles
+    ]
+    return ChatTemplate.from_file(file, tokenizer, stock=stock)

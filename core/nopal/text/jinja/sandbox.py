@@ -9,6 +9,7 @@ from datetime import datetime
 from typing import Any, NoReturn
 
 import jinja2
+import jinja2.debug  # which Jinja would import at the first error, perhaps as a thread forks
 from jinja2 import nodes
 from jinja2.exceptions import SecurityError
 from jinja2.ext import Extension
@@ -46,7 +47,7 @@ class Template:
         except Exception as error:
             raise ModelError(f"{name} cannot be compiled: {error!s:.200}") from error
 
-    def render(self, **variables: Any) -> str:
+    def render(self, /, **variables: Any) -> str:
         token = budget.set(Budget(len(variables["messages"])))
         try:
             return self._compiled.render(variables)
