@@ -10,7 +10,7 @@ TOKEN = "hf_for_the_loopback_hub"
 
 
 class Hub(ThreadingHTTPServer):
-    """`repos` maps a name to its files' bytes. `requests` records each method and path."""
+    """`repos` maps a name, or `name@branch`, to its files' bytes. `requests` records each call."""
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)
@@ -21,7 +21,8 @@ class Hub(ThreadingHTTPServer):
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
     def publish(self, repo, folder):
-        self.repos[repo] = {path.name: path.read_bytes() for path in folder.iterdir()}
+        files = (path for path in folder.rglob("*") if path.is_file())
+        self.repos[repo] = {str(path.relative_to(folder)): path.read_bytes() for path in files}
 
     def downloads(self):
         paths = (path for method, path in self.requests if method == "GET" and "/resolve/" in path)
@@ -35,6 +36,14 @@ class Hub(ThreadingHTTPServer):
         """A client that hangs up is part of some tests."""
 
 
+def hashes_of(files):
+    return {file: hashlib.sha256(data).hexdigest() for file, data in files.items()}
+
+
+def commit_of(files):
+    return hashlib.sha1(json.dumps(hashes_of(files)).encode()).hexdigest()
+
+
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, path = self.server, unquote(urlsplit(self.path).path)
@@ -45,8 +54,16 @@ class Handler(BaseHTTPRequestHandler):
             return self.answer(hub.status)
         if files is None:
             return self.answer(401, {"X-Error-Code": "RepoNotFound"})
-        hashes = {file: hashlib.sha256(data).hexdigest() for file, data in files.items()}
-        commit = hashlib.sha1(json.dumps(hashes).encode()).hexdigest()
+        if rest[0] in ("revision", "resolve"):
+            versions = {
+                key: held
+                for repo, held in hub.repos.items()
+                if repo.partition("@")[0] == f"{owner}/{name}"
+                for key in (repo.partition("@")[2] or "main", commit_of(held))
+            }
+            if (files := versions.get(rest[1])) is None:
+                return self.answer(404, {"X-Error-Code": "RevisionNotFound"})
+        hashes, commit = hashes_of(files), commit_of(files)
         if path.startswith("/api/models/"):
             info = {"id": name, "sha": commit, "siblings": [{"rfilename": f} for f in files]}
             return self.answer(200, body=json.dumps(info).encode())

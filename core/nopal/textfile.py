@@ -1,17 +1,14 @@
 """The one place that decodes a user's text files."""
 
-import codecs
+import math
 import os
 from pathlib import Path
 
 from nopal.errors import InputError
+from nopal.imports import importing
 
-_MARKS = (  # UTF-32's little-endian mark starts with UTF-16's, so it comes first
-    (codecs.BOM_UTF32_LE, "UTF-32-LE"),
-    (codecs.BOM_UTF32_BE, "UTF-32-BE"),
-    (codecs.BOM_UTF16_LE, "UTF-16-LE"),
-    (codecs.BOM_UTF16_BE, "UTF-16-BE"),
-)
+# Legacy code pages are left out: a guess among them changes letters in silence.
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "utf_16_le", "utf_16_be"]
 
 
 def read_text(source: str | os.PathLike[str] | bytes, name: str | None = None) -> str:
@@ -27,26 +24,28 @@ def read_text(source: str | os.PathLike[str] | bytes, name: str | None = None) -
             data = Path(source).read_bytes()
         except (OSError, ValueError) as error:
             raise InputError(f"cannot read {name}: {getattr(error, 'strerror', error)}") from error
-    encoding = _encoding(data)
+    with importing:
+        from charset_normalizer import from_bytes
+
+        readings = from_bytes(data, cp_isolation=_ENCODINGS, threshold=math.inf)
+    for reading in readings:
+        text = str(reading)
+        # Almost any bytes are valid as unmarked UTF-16, so it counts only if it is mostly Latin.
+        sure = reading.bom or "utf_8" in reading.could_be_from_charset or _is_latin(text)
+        if sure and "\0" not in text:
+            return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+    raise InputError(f"{name} is {_fault(data)}; save it as UTF-8")
+
+
+def _is_latin(text: str) -> bool:
+    return 2 * len(text.encode("latin-1", "ignore")) > len(text)
+
+
+def _fault(data: bytes) -> str:
     try:
-        text = data.decode(encoding)
+        data.decode()
     except UnicodeDecodeError as error:
-        line = data[: error.start].decode(encoding, "replace").count("\n") + 1
-        raise InputError(
-            f"{name} is not {encoding} text: line {line} has the byte "
-            f"0x{data[error.start]:02X}; save it as UTF-8"
-        ) from None
-    if "\0" in text:
-        raise InputError(f"{name} is not text: it holds NUL bytes; save it as UTF-8")
-    return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
-
-
-def _encoding(data: bytes) -> str:
-    for mark, encoding in _MARKS:
-        if data.startswith(mark):
-            return encoding
-    # Unmarked UTF-16 is certain only when it is mostly Latin: every other byte is zero.
-    even, odd = data[::2].count(0), data[1::2].count(0)
-    if len(data) % 2 == 0 and max(even, odd) > len(data) / 4 and min(even, odd) <= len(data) / 50:
-        return "UTF-16-LE" if odd > even else "UTF-16-BE"
-    return "UTF-8"
+        if b"\0" not in data:
+            line = data.count(b"\n", 0, error.start) + 1
+            return f"not UTF-8 text: line {line} has the byte 0x{data[error.start]:02X}"
+    return "not text, or is damaged: it holds NUL bytes that no encoding explains"

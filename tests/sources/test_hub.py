@@ -113,7 +113,8 @@ def test_safetensors_convert_once_and_then_need_no_network(hub, tensors):
 
 def test_a_quantization_of_safetensors_is_converted_if_it_can_be(hub, tensors):
     assert gguf_contents(sources.resolve("me/tensors:f16"))[0]["general.file_type"] == 1
-    assert "convert only to F16, BF16, Q8_0, Q4_0" in refusal("me/tensors:Q4_K_M")
+    assert gguf_contents(sources.resolve("me/tensors:fp16"))[0]["general.file_type"] == 1
+    assert "convert only to F16, BF16, Q8_0" in refusal("me/tensors:IQ2_XS")
 
 
 def test_only_pull_follows_a_new_commit(hub, tensors, tmp_path):
@@ -160,8 +161,8 @@ def test_each_failure_of_the_hub_says_what_to_do(hub, quants, monkeypatch):
 
 
 def test_a_repo_that_cannot_run_is_refused_before_its_weights(hub, tensors):
-    hub.repos["me/tensors"]["config.json"] = b'{"model_type": "bert"}'
-    assert "no plugin converts me/tensors, whose model_type is 'bert'" in refusal("me/tensors")
+    hub.repos["me/tensors"]["config.json"] = b'{"model_type": "odd"}'
+    assert "no plugin converts me/tensors, whose model_type is 'odd'" in refusal("me/tensors")
     hub.repos["me/pickles"] = {"config.json": b"{}", "pytorch_model.bin": b""}
     assert "save_pretrained" in refusal("me/pickles")
     assert hub.downloads() == ["config.json"]
@@ -219,12 +220,12 @@ def test_pull_then_list(hub, tmp_path):
     path = Path(pulled.stdout.strip())
     assert "Downloading model.safetensors" in pulled.stderr
     assert runner.invoke(pull, ["smollm2"]).stderr == ""
-    assert json.loads(runner.invoke(list_models, ["--json"]).stdout)["models"] == [
-        {"name": repo, "aliases": ["smollm2"], "bytes": path.stat().st_size, "files": [str(path)]}
-    ]
-    lines = runner.invoke(list_models).stdout.splitlines()
-    assert lines[1].split() == [repo, "0.1", "MiB", "smollm2"]
-    assert any(line.endswith("phi-3.5, phi-3.5-mini, phi3.5, phi3.5:mini") for line in lines)
+    (listed,) = json.loads(runner.invoke(list_models, ["--json"]).stdout)["models"]
+    assert "smollm2" in listed.pop("aliases")
+    assert listed == {"name": repo, "bytes": path.stat().st_size, "files": [str(path)]}
+    lines = runner.invoke(list_models).stdout.replace(",", "").splitlines()
+    assert lines[1].split()[:4] == [repo, "0.1", "MiB", "smollm2"]
+    assert any("phi-3.5 phi-3.5-mini phi3.5 " in line for line in lines)
 
 
 def test_convert_takes_a_repo(hub, tensors, quants, tmp_path):
@@ -233,3 +234,79 @@ def test_convert_takes_a_repo(hub, tensors, quants, tmp_path):
     assert "a repo of GGUF files" in str(failed.exception)
     assert CliRunner().invoke(convert, ["me/tensors", str(output)]).exit_code == 0
     assert output.read_bytes() == sources.resolve("me/tensors").read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("name", "file"),
+    [
+        ("https://huggingface.co/me/odd/blob/main/a%20b.gguf", "a b.gguf"),
+        ("https://huggingface.co/me/odd/resolve/main/old/a%20b.gguf?download=true", "old/a b.gguf"),
+        ("hf.co/me/odd?show_file_info=model-small.gguf", "model-small.gguf"),
+        ("http://www.huggingface.co/me/odd/tree/main/old/", "old/a b.gguf"),
+        ("https://hf.co/me/odd/blob/main/x-00002-of-00002.gguf", "x-00001-of-00002.gguf"),
+        ("me/odd:small", "model-small.gguf"),
+        ("me/odd:model-smaller", "model-smaller.gguf"),
+    ],
+)
+def test_an_address_or_a_word_picks_its_file(hub, name, file):
+    files = ["a b", "old/a b", "model-small", "model-smaller"]
+    files += ["x-00001-of-00002", "x-00002-of-00002"]
+    hub.repos["me/odd"] = {f"{file}.gguf": f"{file}.gguf".encode() for file in files}
+    assert sources.resolve(name).read_text() == file
+    (entry,) = cache.entries()
+    assert names.identify(entry.name) == names.identify(name)
+    assert "name one of me/odd:a b.gguf, me/odd:model-small.gguf" in refusal("me/odd")
+
+
+@pytest.mark.parametrize(
+    ("files", "chosen"),
+    [
+        (["tiny-fp16", "tiny-q4"], "tiny-q4"),
+        (["tiny-f16", "tiny-mxfp4"], "tiny-mxfp4"),
+        (["tiny-f32", "tiny-q8_0", "tiny-IQ1_S"], "tiny-q8_0"),
+        (["model", "mmproj-model"], "model"),
+    ],
+)
+def test_a_repo_without_q4_k_m_gives_the_next_best(hub, files, chosen):
+    hub.repos["me/odd"] = {f"{file}.gguf": file.encode() for file in files}
+    for name in ("me/odd", "hf.co/me/odd:latest", "https://huggingface.co/me/odd/tree/main"):
+        assert sources.resolve(name).read_text() == chosen
+    assert sources.resolve(f"{hub.url}/me/odd/blob/main/README.md").read_text() == chosen
+
+
+def test_an_address_keeps_its_revision(hub):
+    hub.repos |= {"me/m": {"m.gguf": b"new"}, "me/m@v1.0": {"m.gguf": b"old"}}
+    assert sources.resolve("me/m").read_text() == "new"
+    old = sources.resolve("https://huggingface.co/me/m/blob/v1.0/m.gguf")
+    assert old.read_text() == "old"
+    assert [entry.name for entry in cache.entries()] == ["me/m", "me/m@v1.0:m.gguf"]
+    assert "no such branch" in refusal("me/m@v2")
+    hub.stop()
+    assert sources.resolve(f"me/m@{old.parent.name}") == old
+    assert "cannot reach" in refusal("me/m@v2")
+
+
+def test_a_sentence_transformers_repo_comes_with_its_modules(hub, tensors):
+    modules = [{"path": ""}, {"path": "pool"}, {"path": "2_Normalize"}]
+    wanted = {"modules.json": json.dumps(modules).encode(), "vocab.txt": b"[PAD]\n"}
+    wanted |= {"pool/config.json": b"{}", "sentence_bert_config.json": b"{}"}
+    hub.repos["me/tensors"] |= wanted | {"onnx/config.json": b"{}", "onnx/model.onnx": b""}
+    folder = sources.checkpoint_folder("me/tensors")
+    assert {file: (folder / file).read_bytes() for file in wanted} == wanted
+    assert not (folder / "onnx").exists()
+    hub.repos["me/tensors"]["modules.json"] = b"[1]"
+    assert "not a list of modules" in refusal("me/tensors", sources.checkpoint_folder)
+
+
+def test_an_adapter_is_a_path_or_a_repo(hub, tensors, tmp_path):
+    peft = {"adapter_config.json": b"{}", "adapter_model.safetensors": b"weights"}
+    hub.repos["me/peft"] = peft | {"checkpoint-5/adapter_model.safetensors": b"", "a.bin": b""}
+    hub.repos["me/lora"] = {"lora-f16.gguf": b"GGUF"}
+    folder = sources.adapter_path("me/peft")
+    assert {file.name: file.read_bytes() for file in folder.iterdir()} == peft
+    assert sources.adapter_path("me/lora").read_bytes() == b"GGUF"
+    assert sources.adapter_path(str(tmp_path)) == tmp_path
+    assert "is not a LoRA adapter" in refusal("me/tensors", sources.adapter_path)
+    assert "is not a file" in refusal("smollm2", sources.adapter_path)
+    hub.stop()
+    assert sources.adapter_path("me/peft") == folder

@@ -104,10 +104,14 @@ def test_a_path_wins_over_a_name_unless_it_holds_no_model(tmp_path, monkeypatch)
         (Path("smollm2"), "cannot open smollm2"),
         ("x" * 5000 + ".gguf", "too long"),
         ("smolm2", "The aliases are: .*smollm2"),
+        ("llama3.2:3b-text-q4_0", "not an alias, but these are: llama3.2, llama3.2:1b"),
+        ("https://ollama.com/library/unheard", "'unheard' is not a file"),
+        ("https://example.com/a/b.gguf", "download the file"),
+        ("https://huggingface.co/datasets/me", "not a model's address"),
         ("empty", "is a folder with no config.json"),
         (".", "name one of them, such as a.gguf"),
     ],
-    ids=range(7),
+    ids=range(11),
 )
 def test_what_is_not_a_model_is_explained(tmp_path, monkeypatch, model, message):
     monkeypatch.chdir(tmp_path)
@@ -121,6 +125,47 @@ def test_what_is_not_a_model_is_explained(tmp_path, monkeypatch, model, message)
 def test_a_model_is_a_path_or_a_name(model):
     with pytest.raises(InputError, match="a path or a name"):
         sources.resolve(model)
+
+
+@pytest.mark.parametrize(
+    ("pasted", "alias", "quant"),
+    [
+        ("llama3.2:latest", "llama3.2", "Q4_K_M"),
+        ("Llama3.2:1B", "llama3.2:1b", "Q4_K_M"),
+        ("llama3.2:1b-instruct-q8_0", "llama3.2:1b", "q8_0"),
+        ("llama3.2:1b-instruct-q5_K_M", "llama3.2:1b", "q5_K_M"),
+        ("llama3.2:1b-fp16", "llama3.2:1b", "fp16"),
+        ("llama3.2:1b:UD-Q4_K_XL", "llama3.2:1b", "UD-Q4_K_XL"),
+        ("mistral:instruct", "mistral", "Q4_K_M"),
+        ("https://ollama.com/library/llama3.2:1b", "llama3.2:1b", "Q4_K_M"),
+    ],
+)
+def test_ollamas_tags_are_understood(pasted, alias, quant):
+    assert names.identify(pasted) == names.Name(names.aliases()[alias].split(":")[0], quant)
+
+
+def test_a_fork_waits_for_another_threads_import():
+    script = """
+import faulthandler, os, sys, threading
+from nopal.sources import read_text
+
+inside, forking = threading.Event(), threading.Event()
+
+def pause(event, details):
+    if event == "import" and details[0] == "charset_normalizer.api" and not inside.is_set():
+        inside.set()
+        forking.wait()
+
+sys.addaudithook(pause)
+os.register_at_fork(before=forking.set)
+threading.Thread(target=read_text, args=(b"a",)).start()
+assert inside.wait(100)
+if not (child := os.fork()):
+    faulthandler.dump_traceback_later(20, exit=True)
+    os._exit(read_text(b"b") != "b")
+sys.exit(bool(os.waitpid(child, 0)[1]))
+"""
+    subprocess.run([sys.executable, "-W", "ignore", "-c", script], check=True, timeout=60)
 
 
 def logits(path):

@@ -1,6 +1,8 @@
 import codecs
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from nopal.errors import InputError
 from nopal.sources import read_text
@@ -22,11 +24,27 @@ def test_unmarked_utf16_is_read_when_it_is_mostly_latin(encoding):
     assert read_text(TEXTS[2].encode(encoding)) == TEXTS[2]
 
 
+@given(st.text(st.characters(codec="utf-8", exclude_characters="\0\r\ufeff")))
+def test_any_text_is_read_as_it_was_written(text):
+    for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-32"):
+        assert read_text(text.encode(encoding)) == text
+    latin = text + "\x1b[0m café" * (len(text) + 1)
+    for encoding in ("utf-16-le", "utf-16-be"):
+        assert read_text(latin.encode(encoding)) == latin
+
+
+@pytest.mark.parametrize("text", ["$b", "+/v8 a", "# coding: latin-1\né", "\x07m"])
+def test_utf8_that_looks_like_something_else_is_utf8(text):
+    assert read_text(text.encode()) == text
+
+
 @pytest.mark.parametrize(
     ("data", "message"),
     [
         ("one\ntwo\ncafé au lait".encode("cp1252"), "not UTF-8 text: line 3 has the byte 0xE9"),
-        (codecs.BOM_UTF16_LE + b"a\0b", "not UTF-16-LE text"),
+        (codecs.BOM_UTF16_LE + b"a\0b", "damaged"),
+        ("café".encode("cp1252"), "line 1 has the byte 0xE9"),
+        (b"one stray \0 byte", "NUL bytes"),
         (b"GGUF\3\0\0\0", "NUL bytes"),
     ],
 )

@@ -23,6 +23,7 @@ _COMMANDS = {
     "tokenize": ("tokenize.tokenize", "Show the tokens of a text."),
     "pull": ("pull.pull", "Download or update a model."),
     "list": ("listing.list_models", "Show the downloaded models and the aliases."),
+    "rm": ("rm.rm", "Delete a model that Nopal downloaded or converted."),
     "convert": ("convert.convert", "Convert a Hugging Face model to a GGUF."),
     "inspect": ("inspect.inspect", "Show a model's metadata, tensors, memory and graph."),
     "perplexity": ("perplexity.perplexity", "Measure what a quantization costs."),

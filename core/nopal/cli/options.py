@@ -10,7 +10,10 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import click
 
 import nopal
+from nopal.cli import inputs
 from nopal.cli.progress import progress_bars
+from nopal.errors import InputError
+from nopal.sizes import parse_size
 
 if TYPE_CHECKING:
     from nopal import Model
@@ -56,6 +59,29 @@ def _value(text: str) -> object:
     raise click.BadParameter(f"{rest!r} is not of the type {kind}")
 
 
+def _if_given(flag: str, metavar: str, read: Callable[[str], object], help: str) -> Any:
+    """An option that is a keyword of the command only when it is given."""
+
+    def store(context: click.Context, option: click.Parameter, text: str | None) -> None:
+        if text is not None:
+            try:
+                context.params[str(option.name)] = read(text)
+            except InputError as error:
+                raise click.BadParameter(str(error)) from error
+
+    return click.option(flag, metavar=metavar, expose_value=False, callback=store, help=help)
+
+
+def _draft(text: str) -> str | None:
+    return {"none": None, "lookup": "lookup"}.get(text.lower(), text)
+
+
+def _template(path: str) -> str:
+    if path == "-":
+        raise InputError("give a file: the standard input is for the prompt")
+    return inputs.read_file(path)
+
+
 _FILE_OPTIONS = (
     click.option("--arch", metavar="NAME", help="Use this plugin, whichever claims the file."),
     click.option(
@@ -99,18 +125,38 @@ def cache_options(command: F) -> F:
     return together(*_CACHE_OPTIONS)(command)
 
 
-def model_options(command: F) -> F:
-    """Adds the keywords of `nopal.load`, to be passed on to `open_model`."""
+def base_model_options(command: F) -> F:
+    """Adds the keywords of `nopal.load` but for `lora`, to be passed on to `open_model`."""
     return together(
         click.option(
             "-t", "--threads", type=int, metavar="N", help="[default: the cores that are available]"
         ),
         cache_options,
+        _if_given(
+            "--prefix-cache",
+            "SIZE",
+            parse_size,
+            "Memory for the prompts of finished requests, such as 512MiB; 0 keeps none.",
+        ),
+        _if_given(
+            "--draft",
+            "MODEL|lookup|none",
+            _draft,
+            "Guess tokens ahead with a smaller model, or from the text so far. The reply is the "
+            "same.  [default: lookup]",
+        ),
         click.option(
             "--long-rope", is_flag=True, help="Use LongRoPE's long factors from the first token."
         ),
+        _if_given("--chat-template", "FILE", _template, "Use this Jinja template for chats."),
         file_options,
     )(command)
+
+
+def model_options(command: F) -> F:
+    """Adds the keywords of `nopal.load`, to be passed on to `open_model`."""
+    lora = _if_given("--lora", "PATH", str, "Apply a PEFT folder or repo, or a GGUF adapter.")
+    return together(base_model_options, lora)(command)
 
 
 def find_model(model: str) -> Path:
@@ -122,4 +168,12 @@ def find_model(model: str) -> Path:
 
 
 def open_model(model: str, **options: Any) -> Model:
+    """`nopal.load`, with progress shown for whatever must be fetched or converted."""
+    from nopal.sources import adapter_path
+
+    if options.get("lora") is not None:
+        with progress_bars() as progress:
+            options["lora"] = adapter_path(options["lora"], progress=progress)
+    if options.get("draft") not in (None, "lookup"):
+        options["draft"] = find_model(options["draft"])
     return nopal.load(find_model(model), **options)

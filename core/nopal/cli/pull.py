@@ -11,8 +11,8 @@ from nopal.cli.progress import progress_bars
 def pull(model: str) -> None:
     """Download or update a model, and print the path of its GGUF.
 
-    MODEL is an alias, owner/repo or owner/repo:QUANT. Safetensors are converted to Q8_0.
-    Afterwards the name works offline.
+    MODEL is an alias, owner/repo, owner/repo:QUANT or an address on the hub. Safetensors are
+    converted to Q8_0. Afterwards the name works offline.
     """
     from nopal.files import ModelFile
 

@@ -1,7 +1,7 @@
 """From a model's path or name to a GGUF file on this machine."""
 
 from nopal.convert.folder import Progress
-from nopal.sources.resolver import checkpoint_folder, pull, resolve
+from nopal.sources.resolver import adapter_path, checkpoint_folder, pull, resolve
 from nopal.textfile import read_text
 
-__all__ = ["Progress", "checkpoint_folder", "pull", "read_text", "resolve"]
+__all__ = ["Progress", "adapter_path", "checkpoint_folder", "pull", "read_text", "resolve"]

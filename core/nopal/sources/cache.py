@@ -1,4 +1,4 @@
-"""Nopal's own cache: conversions, and which files each name stands for.
+"""Nopal's own cache: conversions, and which files each name stands for, and what it downloaded.
 
 Later releases must open this layout, which docs/models.md describes. A change that an earlier
 release would misread needs a new LAYOUT.
@@ -7,6 +7,7 @@ release would misread needs a new LAYOUT.
 import hashlib
 import json
 import os
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -15,9 +16,11 @@ from pathlib import Path
 from nopal.convert import atomic
 from nopal.convert.folder import Progress, source_files
 from nopal.errors import ModelError
+from nopal.imports import importing
 
 LAYOUT = "v1"
 CONVERTER = 1  # raise it when the same source should convert to something else
+_OURS = re.compile(r"entry\.json|\w+-[0-9a-f]{16}\.gguf|\.nopal-.*")  # in a name's folder
 
 
 @dataclass(frozen=True)
@@ -58,15 +61,59 @@ def converted(name: str, folder: Path, type: str, progress: Progress | None) -> 
     """The conversion of the folder as it is now, which is made if it is not there."""
     path = _place(name) / f"{type}-{_fingerprint(folder)}.gguf"
     if not os.path.isfile(path):  # noqa: PTH113 (Path's raises on a folder that cannot be read)
-        from nopal.convert.pipeline import convert_folder
+        with importing:
+            from nopal.convert.pipeline import convert_folder
 
         _made(name)
-        title = folder.name if name.startswith(os.sep) else name.partition(":")[0].split("/")[1]
+        title = folder.name if name.startswith(os.sep) else re.split("[/@:]", name)[1]
         with suppress(atomic.AlreadyExistsError):  # another process did it while we waited
             convert_folder(folder, path, type, name=title, progress=progress)
     if lookup(name) != Entry(name, [path]):
         remember(name, [path])
     return path
+
+
+def holds(name: str) -> bool:
+    """Whether anything is stored for the name, sound or not."""
+    return bool(_stored(name))
+
+
+def forget(name: str) -> int:
+    """Delete the name's entry and conversion. Return the bytes that they had."""
+    freed = 0
+    for file in _stored(name):
+        freed += file.lstat().st_size
+        file.unlink()
+    with suppress(OSError):  # something else is in it
+        _place(name).rmdir()
+    return freed
+
+
+def note_download(repo: str, file: Path) -> None:
+    """Record that this file of the hub's cache is Nopal's to delete."""
+    with suppress(OSError):  # without the record, the file is only never deleted
+        _receipts(repo).mkdir(parents=True, exist_ok=True)
+        receipt(repo, file).touch()
+
+
+def downloads(repo: str) -> set[Path]:
+    """The receipts of the repo's files."""
+    return set(_receipts(repo).glob("*"))
+
+
+def receipt(repo: str, file: Path) -> Path:
+    """The record of one download. A file that was changed or fetched again has another."""
+    stat = file.stat()
+    facts = [file.resolve().name, stat.st_size, stat.st_mtime_ns]
+    return _receipts(repo) / _digest(json.dumps(facts).encode())
+
+
+def _receipts(repo: str) -> Path:
+    return root() / "downloads" / _place(repo).name
+
+
+def _stored(name: str) -> list[Path]:
+    return [file for file in _place(name).glob("*") if _OURS.fullmatch(file.name)]
 
 
 def _place(name: str) -> Path:

@@ -2,14 +2,19 @@
 
 import re
 from collections.abc import Collection
+from dataclasses import replace
 from pathlib import PurePosixPath
 
 from nopal.errors import ModelError
-from nopal.sources.names import Name
+from nopal.sources.names import QUANT, Name
 
-DEFAULT_QUANT = "Q4_K_M"
+# A name with no quantization takes the first of these that the repo has.
+PREFERRED = (
+    *("Q4_K_M", "Q4_K", "Q4", "Q4_K_S", "Q4_0", "MXFP4", "MXFP4_MOE"),
+    *("Q5_K_M", "Q6_K", "Q8_0", "Q8", "F16", "BF16", "F32"),
+)
 _SHARD = re.compile(r"(?P<stem>.*)-\d{5}-of-(?P<count>\d{5})\.gguf")
-_LABEL = re.compile(r"(?<![a-z\d])(UD-)?([IT]?Q\d\w*|B?FP?\d\d)(?![a-z\d])", re.IGNORECASE)
+_LABEL = re.compile(rf"(?<![a-z\d]){QUANT}(?![a-z\d])", re.IGNORECASE)
 
 
 def gguf_models(files: Collection[str]) -> dict[str, list[str]]:
@@ -28,29 +33,44 @@ def gguf_models(files: Collection[str]) -> dict[str, list[str]]:
     return models
 
 
+def type_name(quant: str) -> str:
+    """One spelling of a quantization: `fp16` is `F16`."""
+    return re.sub(r"^FP(?=\d\d$)", "F", quant.upper())
+
+
 def matches(models: Collection[str], quant: str) -> list[str]:
-    """The models that a file name or a quantization picks. Q4_K is not Q4_K_M, nor F16 BF16."""
-    wanted = quant.upper().removesuffix(".GGUF")
+    """The models that a file's name, a quantization, a folder or a word of a name picks.
+
+    Q4_K is not Q4_K_M, nor F16 BF16.
+    """
+    shard = _SHARD.fullmatch(quant)
+    wanted = (shard["stem"] if shard else quant).upper().removesuffix(".GGUF")
+    word = re.compile(rf"(?<![A-Z\d]){re.escape(wanted)}(?![A-Z\d])")
+    is_word = not _LABEL.fullmatch(quant) and not quant.lower().endswith(".gguf")
     return (
-        [stem for stem in models if wanted in (stem.upper(), PurePosixPath(stem).name.upper())]
-        or [stem for stem in models if _label(stem) == wanted]
+        [stem for stem in models if wanted == stem.upper()]
+        or [stem for stem in models if wanted == PurePosixPath(stem).name.upper()]
+        or [stem for stem in models if _label(stem) == type_name(wanted)]
         or [stem for stem in models if _label(stem) == f"UD-{wanted}"]
+        or [stem for stem in models if is_word and word.search(stem.upper())]
     )
 
 
 def choose(name: Name, files: Collection[str]) -> list[str]:
     """The file that the name picks, or all its shards in order."""
     models = gguf_models(files)
-    only = name.quant is None and len(models) == 1
-    found = list(models) if only else matches(models, name.quant or DEFAULT_QUANT)
+    if name.quant is not None:
+        found = matches(models, name.quant)
+    else:
+        found = next(filter(None, (matches(models, quant) for quant in PREFERRED)), list(models))
     if len(found) > 1:
-        options = ", ".join(f"{name.repo}:{stem}.gguf" for stem in found)
+        options = ", ".join(str(replace(name, quant=f"{stem}.gguf")) for stem in found)
         raise ModelError(f"{name} fits several files; name one of {options}")
     if not found:
         labels = ", ".join(sorted({_label(stem) or f"{stem}.gguf" for stem in models}))
         raise ModelError(
-            f"{name.repo} has no {name.quant or DEFAULT_QUANT} file; write {name.repo}:QUANT "
-            f"with one of {labels}"
+            f"{name.repo} has no {name.quant or 'GGUF'} file; write "
+            f"{replace(name, quant='QUANT')} with one of {labels}"
         )
     if missing := [shard for shard in models[found[0]] if shard not in files]:
         raise ModelError(f"{name.repo} lacks the shard {missing[0]}")
@@ -58,5 +78,5 @@ def choose(name: Name, files: Collection[str]) -> list[str]:
 
 
 def _label(stem: str) -> str:
-    labels = [match[0].upper() for match in _LABEL.finditer(stem)]
+    labels = [type_name(match[0]) for match in _LABEL.finditer(stem)]
     return labels[-1] if labels else ""

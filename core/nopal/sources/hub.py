@@ -2,21 +2,33 @@
 
 import errno
 import logging
+import os
 import re
 import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import HfApi, constants, errors, hf_hub_download
+from huggingface_hub import (
+    HfApi,
+    HFCacheInfo,
+    constants,
+    errors,
+    get_session,
+    hf_hub_download,
+    scan_cache_dir,
+)
 from huggingface_hub.file_download import repo_folder_name
 from huggingface_hub.utils.tqdm import tqdm
 
 from nopal.convert.folder import Progress
 from nopal.errors import ModelError
+from nopal.imports import importing
+from nopal.sources import cache
+from nopal.sources.names import Name
 
 TIMEOUT = 15  # seconds to wait for a repo's list of files
 _LOG_IN = "log in with `hf auth login` or set HF_TOKEN"
@@ -41,35 +53,96 @@ class Snapshot:
         return _storage(self.repo) / "snapshots" / self.commit
 
     def fetch(self, file: str, progress: Progress | None) -> Path:
+        path = self.folder / file
         if not self.offline:
             with _quiet(), _explained(self.repo):
-                bar = _bar(f"Downloading {Path(file).name}", progress)
+                there = {old.resolve() for old in _storage(self.repo).glob("blobs/*")}
+                is_new = not path.exists()
+                bar = _bar(f"Downloading {path.name}", progress)
                 hf_hub_download(self.repo, file, revision=self.commit, tqdm_class=bar)
-        return self.folder / file
+            if is_new and path.resolve() not in there:
+                cache.note_download(self.repo, path)
+        return path
 
 
-def latest(repo: str) -> Snapshot:
+def latest(name: Name) -> Snapshot:
+    repo = name.repo
     with _quiet(), _explained(repo):
-        info = HfApi().model_info(repo, timeout=TIMEOUT)
+        with importing:
+            get_session()  # the first one imports the HTTP client
+        info = HfApi().model_info(repo, revision=name.revision, timeout=TIMEOUT)
     if not re.fullmatch("[0-9a-f]{40}", info.sha or ""):
         raise ModelError(f"the hub at {constants.ENDPOINT} names no commit for {repo}")
     return Snapshot(repo, str(info.sha), frozenset(file.rfilename for file in info.siblings or ()))
 
 
-def cached(repo: str) -> list[Snapshot]:
+def cached(name: Name) -> list[Snapshot]:
     """What any program has downloaded of the repo, newest first."""
     found = []
-    with suppress(OSError):
-        folders = (_storage(repo) / "snapshots").iterdir()
-        for folder in sorted(folders, key=lambda folder: -folder.stat().st_mtime_ns):
-            files = (str(p.relative_to(folder)) for p in folder.rglob("*") if p.is_file())
-            found.append(Snapshot(repo, folder.name, frozenset(files), offline=True))
+    with suppress(OSError, ValueError, errors.CacheNotFound):
+        for repo in _scan(name.repo).repos:
+            for revision in repo.revisions:
+                if name.revision in (None, revision.commit_hash, *revision.refs):
+                    top = revision.snapshot_path
+                    files = frozenset(str(f.file_path.relative_to(top)) for f in revision.files)
+                    found.append(Snapshot(repo.repo_id, revision.commit_hash, files, offline=True))
+        found.sort(key=lambda snapshot: -snapshot.folder.stat().st_mtime_ns)
     return found
 
 
+def delete_downloads(repo: str, keep: Collection[Path]) -> int:
+    """Delete the repo's files that Nopal downloaded, but for the real paths in `keep`.
+
+    Return the bytes that they had.
+    """
+    receipts = cache.downloads(repo)
+    if not receipts or not Path(constants.HF_HUB_CACHE).expanduser().is_dir():
+        return 0
+    info = _scan(repo)
+    revisions = [revision for found in info.repos for revision in found.revisions]
+    ours = {
+        file: receipt
+        for revision in revisions
+        for file in revision.files
+        if (receipt := cache.receipt(repo, file.file_path)) in receipts
+        and file.file_path.resolve() not in keep
+    }
+    blobs = {file.blob_path: file.size_on_disk for file in ours}
+    for file in ours:
+        if file.file_path != file.blob_path:
+            file.file_path.unlink()
+    with _quiet():
+        # The library knows which blobs other repos share. Our floor deletes only whole revisions.
+        replace(info.delete_revisions(), blobs=frozenset(blobs)).execute()
+    for receipt in set(ours.values()):
+        receipt.unlink()
+    for revision in revisions:
+        if not revision.refs:
+            _prune(revision.snapshot_path)
+    for found in info.repos:
+        if not any((found.repo_path / "snapshots").iterdir()):
+            _prune(found.repo_path)
+    for folder in {receipt.parent for receipt in receipts}:
+        _prune(folder)
+    return sum(blobs.values())
+
+
+def _scan(repo: str) -> HFCacheInfo:
+    info, wanted = scan_cache_dir(constants.HF_HUB_CACHE), ("model", repo.lower())
+    repos = (found for found in info.repos if (found.repo_type, found.repo_id.lower()) == wanted)
+    return replace(info, repos=frozenset(repos))
+
+
+def _prune(top: Path) -> None:
+    """Remove the folders here that hold no file."""
+    for folder, _, _ in os.walk(top, topdown=False):
+        with suppress(OSError):
+            Path(folder).rmdir()
+
+
 def _storage(repo: str) -> Path:
-    cache = Path(constants.HF_HUB_CACHE).expanduser().resolve()
-    return cache / repo_folder_name(repo_id=repo, repo_type="model")
+    top = Path(constants.HF_HUB_CACHE).expanduser().resolve()
+    return top / repo_folder_name(repo_id=repo, repo_type="model")
 
 
 def _bar(label: str, progress: Progress | None) -> type[tqdm]:
@@ -135,6 +208,8 @@ def _explain(repo: str, error: BaseException) -> ModelError:
     status = error.response.status_code if isinstance(error, errors.HfHubHTTPError) else None
     if isinstance(error, errors.GatedRepoError):
         return ModelError(f"{repo} is gated: accept its terms at {hub}/{repo}, then {_LOG_IN}")
+    if isinstance(error, errors.RevisionNotFoundError):
+        return ModelError(f"{repo} has no such branch, tag or commit; see {hub}/{repo}")
     if (
         isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError)
         or status == 404

@@ -4,26 +4,41 @@ import os
 import re
 from dataclasses import dataclass, replace
 from pathlib import Path
+from types import ModuleType
+from typing import NoReturn
+from urllib.parse import parse_qs, quote, unquote
 
 from nopal.errors import InputError, ModelError, PluginError
+from nopal.imports import importing
 
+QUANT = r"(?:UD-)?(?:[IT]?Q\d\w*|B?FP?\d\d|MXFP\d\w*)"
+_OWNER_REPO = r"(?P<repo>\w[\w.-]{0,95}/\w[\w.-]{0,95})"
 _REPO = re.compile(
-    r"(?:(?:https://)?(?:huggingface|hf)\.co/)?"
-    r"(?P<repo>\w[\w.-]{0,95}/\w[\w.-]{0,95})/?(?::(?P<quant>[\w./+-]{1,150}))?",
+    _OWNER_REPO + r"(?:@(?P<revision>[\w.%+-]{1,150}))?/?(?::(?P<quant>[^\0-\x1f:]{1,255}))?",
     re.ASCII,
 )
-_QUANT = re.compile(r"(UD-)?([IT]?Q\d\w*|B?FP?\d\d)", re.IGNORECASE | re.ASCII)
+_PAGE = re.compile(
+    _OWNER_REPO + r"/(?P<view>blob|resolve|raw|tree)/"
+    r"(?P<revision>(?:refs/pr/)?[\w.%+-]{1,150})(?:/(?P<file>.{0,765}))?",
+    re.ASCII,
+)
+_HUB = re.compile(r"(?:https?://)?(?:www\.)?(?:huggingface|hf)\.co/", re.IGNORECASE)
+_OLLAMA = re.compile(r"(?:https?://)?(?:ollama\.com|registry\.ollama\.ai)/(?:library/)?")
+_TAG_QUANT = re.compile(rf"(?P<rest>.+?)[:-](?P<quant>{QUANT})", re.IGNORECASE | re.ASCII)
+_TAG_FILLER = re.compile(r":latest$|[:-](?:instruct|it|chat)$")
 
 
 @dataclass(frozen=True)
 class Name:
-    """A repo on the hub, and perhaps which of its quantizations or files."""
+    """A repo on the hub, and perhaps which of its quantizations or files, and which revision."""
 
     repo: str
     quant: str | None = None
+    revision: str | None = None
 
     def __str__(self) -> str:
-        return f"{self.repo}:{self.quant}" if self.quant else self.repo
+        revision = f"@{quote(self.revision, safe='')}" if self.revision else ""
+        return self.repo + revision + (f":{self.quant}" if self.quant else "")
 
 
 def identify(model: str | os.PathLike[str]) -> Path | Name:
@@ -40,21 +55,37 @@ def identify(model: str | os.PathLike[str]) -> Path | Name:
         return path
     except OSError as error:
         reason = error.strerror
-    if may_be_name and (name := _repo(text) or _alias(text)):
-        return name
+    if may_be_name:
+        if page := _OLLAMA.match(text):
+            text = text[page.end() :].rstrip("/")
+            return _alias(text) or _refuse_alias(text)
+        if name := parse(text) or _alias(text):
+            return name
+        if _HUB.match(text) or "://" in text:
+            raise ModelError(
+                f"{text:.200} is not a model's address on the Hugging Face hub, such as "
+                "https://huggingface.co/OWNER/REPO; download the file, and give its path"
+            )
     if not may_be_name or os.sep in text or text.lower().endswith(".gguf"):
         raise ModelError(f"cannot open {path}: {reason}")
-    raise ModelError(
-        f"{text!r} is not a file, a folder, an owner/repo on the Hugging Face hub, or an alias. "
-        f"The aliases are: {', '.join(aliases()) or 'none'}"
-    )
+    return _refuse_alias(text)
+
+
+def parse(text: str) -> Name | None:
+    """`owner/repo[@REVISION][:QUANT]`, or the address of a page or a file on the hub."""
+    mirror = os.environ.get("HF_ENDPOINT", "").rstrip("/") + "/"
+    if mirror != "/" and text.startswith(mirror):
+        return _address(text.removeprefix(mirror))
+    if host := _HUB.match(text):
+        return _address(text[host.end() :])
+    name = _repo(text)
+    is_file = name and name == Name(name.repo) and name.repo.lower().endswith(".gguf")
+    return None if is_file else name
 
 
 def aliases() -> dict[str, str]:
     """Every alias that stands for one thing, and that thing."""
-    from nopal.hooks import registry
-
-    found = {}
+    registry, found = _registry(), {}
     for plugin in registry.installed():
         for alias in plugin.architecture.aliases if plugin.architecture else ():
             try:
@@ -65,23 +96,72 @@ def aliases() -> dict[str, str]:
     return dict(sorted(found.items()))
 
 
+def _registry() -> ModuleType:
+    with importing:
+        from nopal.hooks import registry
+    return registry
+
+
 def _repo(text: str) -> Name | None:
-    match = _REPO.fullmatch(text)
-    if match is None or (match["repo"].lower().endswith(".gguf") and not match["quant"]):
+    if (match := _REPO.fullmatch(text)) is None:
         return None
-    return Name(match["repo"], match["quant"])
+    quant = None if match["quant"] == "latest" else match["quant"]
+    return Name(match["repo"], quant, _revision(match["revision"]))
+
+
+def _revision(text: str | None) -> str | None:
+    return None if text in (None, "main") else unquote(text or "")
+
+
+def _address(text: str) -> Name | None:
+    path, _, query = text.partition("#")[0].partition("?")
+    if path.startswith(("datasets/", "spaces/")):
+        return None
+    if page := _PAGE.fullmatch(path):
+        file = unquote(page["file"] or "").rstrip("/")
+        # Any other file at the top, such as README.md or model.safetensors, means its repo.
+        picks = file.lower().endswith(".gguf") or "/" in file or page["view"] == "tree"
+        name: Name | None = Name(
+            page["repo"], file if file and picks else None, _revision(page["revision"])
+        )
+    else:
+        name = _repo(path)
+    if name and (shown := parse_qs(query).get("show_file_info", [""])[0]).endswith(".gguf"):
+        return replace(name, quant=shown)
+    return name
 
 
 def _alias(text: str) -> Name | None:
-    """`alias`, or `alias:QUANT` for another quantization from the same repo."""
-    from nopal.hooks import registry
-
-    if target := registry.alias(text) or registry.alias(text.lower()):
-        name = _repo(target)
-        if name is None:
-            raise PluginError(f"the alias {text!r} stands for {target!r}, which is not owner/repo")
+    """An alias, with what Ollama's tags add to it: `:latest`, `-instruct`, a quantization."""
+    if len(text) > 255:
+        return None
+    if name := _plain_alias(text):
         return name
-    base, _, quant = text.rpartition(":")
-    if base and _QUANT.fullmatch(quant) and (name := _alias(base)):
-        return replace(name, quant=quant)
+    if (tag := _TAG_QUANT.fullmatch(text)) and (name := _plain_alias(tag["rest"])):
+        return replace(name, quant=tag["quant"])
     return None
+
+
+def _plain_alias(text: str) -> Name | None:
+    for alias in (text, text.lower(), _TAG_FILLER.sub("", text.lower())):
+        if target := _registry().alias(alias):
+            if (name := parse(target)) is None:
+                raise PluginError(
+                    f"the alias {text!r} stands for {target!r}, which is not owner/repo"
+                )
+            return name
+    return None
+
+
+def _refuse_alias(text: str) -> NoReturn:
+    known, base = aliases(), text.lower().partition(":")[0]
+    if related := [alias for alias in known if alias.partition(":")[0] == base]:
+        raise ModelError(
+            f"{text!r:.200} is not an alias, but these are: {', '.join(related)}. For another "
+            "size or variant, give its owner/repo on the Hugging Face hub"
+        )
+    short = [alias for alias in known if ":" not in alias or alias.partition(":")[0] not in known]
+    raise ModelError(
+        f"{text!r:.200} is not a file, a folder, an owner/repo on the Hugging Face hub, or an "
+        f"alias. The aliases are: {', '.join(short) or 'none'}; `nopal list` adds their sizes"
+    )

@@ -1,17 +1,21 @@
 """Fetch what a name needs from a repo, and make it ready to run."""
 
+import json
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
-from nopal.convert.folder import SETTINGS, TYPES, Progress, lack, weight_names
+from nopal.convert.folder import SETTINGS, TYPES, Progress, lack, read_model_text, weight_names
 from nopal.errors import ModelError
+from nopal.imports import importing
 from nopal.sources import cache, choice, hub
 from nopal.sources.hub import Snapshot
 from nopal.sources.names import Name
 
 T = TypeVar("T")
+
+_ADAPTER = ("adapter_config.json", "adapter_model.safetensors")
 
 
 def fetch_model(name: Name, progress: Progress | None, *, refresh: bool) -> Path:
@@ -22,22 +26,38 @@ def fetch_model(name: Name, progress: Progress | None, *, refresh: bool) -> Path
             return _checkpoint(snapshot, progress, None)
         return [snapshot.fetch(file, progress) for file in choice.choose(name, snapshot.files)]
 
-    found = fetch(hub.latest(name.repo)) if refresh else _online_or_cached(name.repo, fetch)
+    found = fetch(hub.latest(name)) if refresh else _online_or_cached(name, fetch)
     if isinstance(found, Path):
-        return cache.converted(str(name), found, (name.quant or "Q8_0").upper(), progress)
+        return cache.converted(str(name), found, choice.type_name(name.quant or "Q8_0"), progress)
     cache.remember(str(name), found)
     return found[0]
 
 
-def fetch_checkpoint(repo: str, progress: Progress | None, arch: object) -> Path:
-    return _online_or_cached(repo, lambda snapshot: _checkpoint(snapshot, progress, arch))
+def fetch_checkpoint(name: Name, progress: Progress | None, arch: object) -> Path:
+    return _online_or_cached(name, lambda snapshot: _checkpoint(snapshot, progress, arch))
 
 
-def _online_or_cached(repo: str, fetch: Callable[[Snapshot], T]) -> T:
+def fetch_adapter(name: Name, progress: Progress | None) -> Path:
+    def fetch(snapshot: Snapshot) -> Path:
+        config, weights = _ADAPTER
+        if name.quant is None and snapshot.files.issuperset(_ADAPTER):
+            snapshot.fetch(config, None)
+            return snapshot.fetch(weights, progress).parent
+        if choice.gguf_models(snapshot.files):
+            return snapshot.fetch(choice.choose(name, snapshot.files)[0], progress)
+        raise ModelError(
+            f"{name} is not a LoRA adapter, which is a GGUF file, or {config} with {weights} at "
+            "the top of a repo"
+        )
+
+    return _online_or_cached(name, fetch)
+
+
+def _online_or_cached(name: Name, fetch: Callable[[Snapshot], T]) -> T:
     try:
-        return fetch(hub.latest(repo))
+        return fetch(hub.latest(name))
     except hub.UnreachableError:
-        for snapshot in hub.cached(repo):
+        for snapshot in hub.cached(name):
             with suppress(ModelError):
                 return fetch(snapshot)
         raise
@@ -52,17 +72,19 @@ def _is_converted(name: Name, snapshot: Snapshot) -> bool:
         return not ggufs
     if name.quant is None:
         return True
-    if not ggufs and name.quant.upper() not in TYPES:
+    convertible = choice.type_name(name.quant) in TYPES
+    if not ggufs and not convertible:
         raise ModelError(
             f"{name.repo} has no GGUF files, and its safetensors convert only to "
             f"{', '.join(TYPES)}; for {name.quant}, name a GGUF repo of this model"
         )
-    return name.quant.upper() in TYPES and not choice.matches(ggufs, name.quant)
+    return convertible and not choice.matches(ggufs, name.quant)
 
 
 def _checkpoint(snapshot: Snapshot, progress: Progress | None, arch: object) -> Path:
     """The weights come last: after the config is accepted, and as a sign that the rest is there."""
-    from nopal.convert.plan import converter_for
+    with importing:
+        from nopal.convert.plan import converter_for
 
     files = snapshot.files
     if "config.json" not in files or not any(file.endswith(".safetensors") for file in files):
@@ -75,9 +97,23 @@ def _checkpoint(snapshot: Snapshot, progress: Progress | None, arch: object) -> 
     for file in SETTINGS:
         if file in files:
             snapshot.fetch(file, progress if file == "tokenizer.json" else None)
+    for file in sorted(_module_configs(snapshot) & files - set(SETTINGS)):
+        snapshot.fetch(file, None)
     weights = weight_names(snapshot.folder, files)
     if not weights:
         raise ModelError(f"{snapshot.repo} is a repo {lack(files)}")
     for file in weights:
         snapshot.fetch(file, progress)
     return snapshot.folder
+
+
+def _module_configs(snapshot: Snapshot) -> set[str]:
+    """The settings of a sentence-transformers model, such as 1_Pooling/config.json."""
+    if "modules.json" not in snapshot.files:
+        return set()
+    text = read_model_text(snapshot.fetch("modules.json", None))
+    try:
+        configs = {f"{module['path']}/config.json" for module in json.loads(text)}
+    except (ValueError, TypeError, KeyError, RecursionError):
+        raise ModelError(f"modules.json of {snapshot.repo} is not a list of modules") from None
+    return configs | {"sentence_bert_config.json", "vocab.txt"}

@@ -5,8 +5,9 @@ from pathlib import Path
 
 from nopal.convert.folder import Progress
 from nopal.errors import ModelError
+from nopal.imports import importing
 from nopal.sources import cache
-from nopal.sources.names import Name, identify
+from nopal.sources.names import Name, identify, parse
 
 
 def resolve(model: str | os.PathLike[str], *, progress: Progress | None = None) -> Path:
@@ -39,15 +40,27 @@ def checkpoint_folder(
         return source
     if source.quant:
         raise ModelError(f"{source} names a GGUF; name the repo of the model's safetensors")
-    from nopal.sources.remote import fetch_checkpoint
+    with importing:
+        from nopal.sources.remote import fetch_checkpoint
+    return fetch_checkpoint(source, progress, arch)
 
-    return fetch_checkpoint(source.repo, progress, arch)
+
+def adapter_path(adapter: str | os.PathLike[str], *, progress: Progress | None = None) -> Path:
+    """The PEFT folder or the GGUF file of a LoRA adapter, for a path or a repo."""
+    path = Path(os.path.expanduser(adapter))  # noqa: PTH111 (Path's can raise)
+    if isinstance(adapter, str) and not os.path.lexists(path) and (name := parse(adapter)):
+        with importing:
+            from nopal.sources.remote import fetch_adapter
+        return fetch_adapter(name, progress)
+    if not adapter or not os.path.lexists(path):
+        raise ModelError(f"the adapter {str(adapter)!r} is not a file, a folder or an owner/repo")
+    return path
 
 
 def _prepare(source: Path | Name, progress: Progress | None, *, refresh: bool) -> Path:
     if isinstance(source, Name):
-        from nopal.sources.remote import fetch_model
-
+        with importing:
+            from nopal.sources.remote import fetch_model
         return fetch_model(source, progress, refresh=refresh)
     if source.is_dir():
         folder = source.resolve()
