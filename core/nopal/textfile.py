@@ -8,7 +8,8 @@ from nopal.errors import InputError
 from nopal.imports import importing
 
 # Legacy code pages are left out: a guess among them changes letters in silence.
-_ENCODINGS = ["utf_8", "utf_16", "utf_32", "utf_16_le", "utf_16_be"]
+_UNMARKED = ["utf_16_le", "utf_16_be"]
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", *_UNMARKED]
 
 
 def read_text(source: str | os.PathLike[str] | bytes, name: str | None = None) -> str:
@@ -28,10 +29,10 @@ def read_text(source: str | os.PathLike[str] | bytes, name: str | None = None) -
         from charset_normalizer import from_bytes
 
         readings = from_bytes(data, cp_isolation=_ENCODINGS, threshold=math.inf)
-    for reading in readings:
-        text = str(reading)
+    for encoding in (e for reading in readings for e in reading.could_be_from_charset):
+        text = data.decode(encoding)
         # Almost any bytes are valid as unmarked UTF-16, so it counts only if it is mostly Latin.
-        sure = reading.bom or "utf_8" in reading.could_be_from_charset or _is_latin(text)
+        sure = encoding not in _UNMARKED or _is_latin(text)
         if sure and "\0" not in text:
             return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
     raise InputError(f"{name} is {_fault(data)}; save it as UTF-8")

@@ -90,6 +90,19 @@ def test_a_pipe_that_stays_open_and_silent_does_not_hang_a_prompt(tmp_path):
         assert b"without the standard input" in process.stderr.read()
 
 
+@pytest.mark.parametrize(("late", "status"), [(b"the notes\n", 1), (b"\n", 0)])
+def test_text_that_comes_too_late_on_a_pipe_is_an_error(tmp_path, late, status):
+    path = parrot_file(tmp_path / "m.gguf", "la" * 500, forever=True)
+    with spawn("run", path, "Hi", "-n", "200", "-t", "1", stdin=subprocess.PIPE) as process:
+        # The reply is larger than its pipe, so the command cannot end before it is read.
+        assert b"without the standard input" in process.stderr.readline()
+        process.stdin.write(late)
+        process.stdin.flush()
+        reply, errors = process.communicate(timeout=PATIENCE)
+    assert (len(reply), process.returncode) == (200_001, status)
+    assert (b"made without it; run again with -f -" in errors) == bool(status)
+
+
 def test_text_goes_in_and_out_as_utf8_in_an_ascii_locale(path, model):
     arguments = ("run", path, "é世", "-n", "20", "-s", "0")
     process = spawn(*arguments, env=ASCII_ONLY, stdin=subprocess.PIPE)

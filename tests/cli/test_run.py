@@ -7,7 +7,7 @@ import pytest
 import nopal
 from commands import failure, invoke, output, parrot_file, parsed
 from nopal.cli.run import run
-from nopal.sampling.options import Settings
+from nopal.sampling.options import ReplySettings
 from scripted import WEATHER, mistral_file, user
 
 EXACT = ("-n", 6, "--temperature", 0, "--logprobs", 0)
@@ -77,7 +77,14 @@ def test_help_states_the_librarys_defaults():
         and (found := re.search(r"default: ([\d.]+)]", option.help))
     }
     assert len(stated) == 8
-    assert stated == {name: getattr(Settings.check({}, 1), name) for name in stated}
+    assert stated == {name: getattr(ReplySettings.check({}, 1), name) for name in stated}
+
+
+def test_minus_one_is_no_limit(path, model):
+    flags = ("--top-k", -1, "--repeat-last-n", -1, "--repeat-penalty", 3, "--min-p", 0)
+    options = {"top_k": 0, "repeat_last_n": 1024, "repeat_penalty": 3, "min_p": 0}
+    tokens = parsed("run", path, "Hi", "-n", 90, "-s", 1, *flags)["tokens"]
+    assert tokens == model.chat(user("Hi"), max_tokens=90, seed=1, **options).tokens
 
 
 @pytest.mark.parametrize("form", SAVED_AS)
@@ -184,6 +191,12 @@ def test_a_full_context_is_reported(tmp_path):
         (["Hi", "--raw", "--system", "S"], None, "--system needs the chat template"),
         (["-f", "-", "--tools", "-"], None, "only one option"),
         (["Hi", "--top-p", "2"], None, "top_p must be from 0 to 1"),
+        (["Hi", "--prefix-cache", "lots"], None, "'lots' is not a size"),
+        (["Hi", "--chat-template", "absent"], None, "cannot read absent"),
+        (["Hi", "--lora", "./absent"], None, "'./absent' is not a file"),
+        (["Hi", "--regex", "a", "--choice", "b"], None, "only one of --regex, --choice"),
+        (["Hi", "--template-option", "a"], None, "not KEY=VALUE"),
+        (["Hi", "--continue-final-message"], None, "takes --messages, and no prompt"),
         (["Hi", "-t", "0"], None, "threads must be"),
         (["Hi", "--arch", "nope"], None, "no architecture is named 'nope'"),
         (["Hi", "--override-kv", "a"], None, "not KEY=VALUE"),

@@ -26,6 +26,7 @@ from nopal.testing import tiny_model
 from split_files import split_gguf
 
 LABELS = ["Q4_K_M", "Q4_K", "Q4_0", "Q4_0_4_4", "IQ4_XS", "f16", "BF16", "UD-Q4_K_XL"]
+MODULES = {"Transformer": "", "Pooling": "pool", "Normalize": "2_Normalize"}
 RESOLVE = "import sys, nopal.sources; nopal.sources.resolve(sys.argv[1])"
 
 
@@ -287,7 +288,7 @@ def test_an_address_keeps_its_revision(hub):
 
 
 def test_a_sentence_transformers_repo_comes_with_its_modules(hub, tensors):
-    modules = [{"path": ""}, {"path": "pool"}, {"path": "2_Normalize"}]
+    modules = [{"type": kind, "path": path} for kind, path in MODULES.items()]
     wanted = {"modules.json": json.dumps(modules).encode(), "vocab.txt": b"[PAD]\n"}
     wanted |= {"pool/config.json": b"{}", "sentence_bert_config.json": b"{}"}
     hub.repos["me/tensors"] |= wanted | {"onnx/config.json": b"{}", "onnx/model.onnx": b""}
@@ -295,7 +296,7 @@ def test_a_sentence_transformers_repo_comes_with_its_modules(hub, tensors):
     assert {file: (folder / file).read_bytes() for file in wanted} == wanted
     assert not (folder / "onnx").exists()
     hub.repos["me/tensors"]["modules.json"] = b"[1]"
-    assert "not a list of modules" in refusal("me/tensors", sources.checkpoint_folder)
+    assert "should list modules" in refusal("me/tensors", sources.checkpoint_folder)
 
 
 def test_an_adapter_is_a_path_or_a_repo(hub, tensors, tmp_path):

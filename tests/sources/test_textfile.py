@@ -22,6 +22,7 @@ def test_every_marked_encoding_and_line_end_gives_the_same_text(text, ending):
 @pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
 def test_unmarked_utf16_is_read_when_it_is_mostly_latin(encoding):
     assert read_text(TEXTS[2].encode(encoding)) == TEXTS[2]
+    assert read_text("b+ к\x1b".encode(encoding)) == "b+ к\x1b"  # which is valid UTF-8 too
 
 
 @given(st.text(st.characters(codec="utf-8", exclude_characters="\0\r\ufeff")))

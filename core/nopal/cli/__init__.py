@@ -19,6 +19,7 @@ __all__ = ["main"]
 _COMMANDS = {
     "run": ("run.run", "Answer a prompt, or chat on a terminal."),
     "serve": ("serve.serve", "Serve a model over OpenAI's HTTP API."),
+    "batch": ("batch.batch", "Answer a file of requests in OpenAI's Batch format."),
     "embed": ("embed.embed", "Turn texts into vectors."),
     "tokenize": ("tokenize.tokenize", "Show the tokens of a text."),
     "pull": ("pull.pull", "Download or update a model."),

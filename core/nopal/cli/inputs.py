@@ -4,9 +4,10 @@ import json
 import os
 import select
 import sys
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from nopal.cli import terminal
 from nopal.errors import InputError
@@ -24,15 +25,22 @@ def argument(text: str, name: str) -> str:
         raise InputError(f"{name} is not UTF-8 text; check the terminal's encoding") from None
 
 
-def read_file(path: str) -> str:
-    """The text of a file, or with `-` of the standard input."""
+@contextmanager
+def opened(path: str) -> Iterator[BinaryIO]:
+    """A file, or with `-` the standard input. A failure to read it is an InputError."""
     if path == "-" and sys.stdin is None:
         raise InputError("the standard input is closed")
     try:
         with nullcontext(sys.stdin.buffer) if path == "-" else Path(path).open("rb") as file:
-            data = file.read(MAX_BYTES + 1)
+            yield file
     except OSError as error:
         raise InputError(f"cannot read {_name(path)}: {error.strerror}") from error
+
+
+def read_file(path: str) -> str:
+    """The text of a file, or with `-` of the standard input."""
+    with opened(path) as file:
+        data = file.read(MAX_BYTES + 1)
     if len(data) > MAX_BYTES:
         raise InputError(f"{_name(path)} is larger than the limit of {MAX_BYTES >> 20} MiB")
     return read_text(data, _name(path))
@@ -40,7 +48,7 @@ def read_file(path: str) -> str:
 
 def read_json(path: str, key: str) -> Any:
     """A JSON file's list, which may also be under `key`, as in a request to OpenAI's API."""
-    value = _parse(read_file(path), _name(path))
+    value = parse_json(read_file(path), _name(path))
     if isinstance(value, dict) and value.keys() == {key}:
         value = value[key]
     if not isinstance(value, list) or not all(isinstance(item, dict) for item in value):
@@ -51,31 +59,40 @@ def read_json(path: str, key: str) -> Any:
 def read_schema(source: str) -> Any:
     """A schema that is written out, or the file that holds one."""
     if source.lstrip().startswith("{") and not os.access(source, os.F_OK):
-        return _parse(argument(source, "--json-schema"), "--json-schema")
-    return _parse(read_file(source), _name(source))
+        return parse_json(argument(source, "--json-schema"), "--json-schema")
+    return parse_json(read_file(source), _name(source))
 
 
 def on_terminal() -> bool:
     return sys.stdin is not None and sys.stdin.isatty()
 
 
-def piped(*, wait: bool) -> str:
+def piped(*, wait: bool) -> str | None:
     """What is piped in, if anything is.
 
     ssh and many job runners leave a pipe open and never write to it. So a command that has other
-    input gives up on a silent pipe, and says so.
+    input gives up on a silent pipe, and says so. It gets None, and must end with `check_late`.
     """
     if sys.stdin is None or on_terminal():
         return ""
-    if not wait and not _has_data():
+    if not wait and not _has_data(PIPE_PATIENCE):
         terminal.note("Warning: going on without the standard input, which is silent; -f - waits")
-        return ""
+        return None
     return read_file("-")
 
 
-def _has_data() -> bool:
+def check_late() -> None:
+    """Fail if the pipe that was silent has text by now: the reply was made without it."""
+    if _has_data(0) and os.read(sys.stdin.fileno(), 1 << 16).strip():
+        raise InputError(
+            f"text came on the standard input after more than {PIPE_PATIENCE:.0f} seconds, and the "
+            "reply was made without it; run again with -f -, which waits for it"
+        )
+
+
+def _has_data(patience: float) -> bool:
     try:
-        return bool(select.select([sys.stdin], [], [], PIPE_PATIENCE)[0])
+        return bool(select.select([sys.stdin], [], [], patience)[0])
     except (OSError, ValueError):  # it is in memory, with no descriptor
         return True
 
@@ -84,7 +101,7 @@ def _name(path: str) -> str:
     return "the standard input" if path == "-" else path
 
 
-def _parse(text: str, name: str) -> Any:
+def parse_json(text: str, name: str) -> Any:
     try:
         return json.loads(text, object_pairs_hook=_without_repeats)
     except RecursionError:

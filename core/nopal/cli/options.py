@@ -125,7 +125,7 @@ def cache_options(command: F) -> F:
     return together(*_CACHE_OPTIONS)(command)
 
 
-def base_model_options(command: F) -> F:
+def model_options(command: F) -> F:
     """Adds the keywords of `nopal.load` but for `lora`, to be passed on to `open_model`."""
     return together(
         click.option(
@@ -153,10 +153,10 @@ def base_model_options(command: F) -> F:
     )(command)
 
 
-def model_options(command: F) -> F:
-    """Adds the keywords of `nopal.load`, to be passed on to `open_model`."""
-    lora = _if_given("--lora", "PATH", str, "Apply a PEFT folder or repo, or a GGUF adapter.")
-    return together(base_model_options, lora)(command)
+def lora_option(command: F) -> F:
+    """Adds `lora`, for the commands that take one adapter."""
+    help = "Apply a LoRA adapter: a PEFT folder or repo, or a GGUF."
+    return together(_if_given("--lora", "PATH", str, help))(command)
 
 
 def find_model(model: str) -> Path:

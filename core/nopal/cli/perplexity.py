@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from nopal.cli import inputs, terminal
-from nopal.cli.options import model_options, open_model
+from nopal.cli.options import lora_option, model_options, open_model
 
 WINDOW = 512
 
@@ -26,6 +26,7 @@ WINDOW = 512
 )
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 @model_options
+@lora_option
 def perplexity(
     model: str,
     file: str,
@@ -36,8 +37,8 @@ def perplexity(
 ) -> None:
     """Measure perplexity, and with --against, KL divergence and top-token agreement.
 
-    The text is scored in windows of 512 tokens, or of -c. --kv-type applies to MODEL alone, so a
-    model against itself shows what that cache costs.
+    The text is scored in windows of 512 tokens, or of -c. --kv-type and --lora apply to MODEL
+    alone, so a model against itself shows what that cache costs, or what that adapter changes.
     """
     from nopal.runtime.perplexity import score
 
@@ -45,6 +46,7 @@ def perplexity(
     with ExitStack() as stack:
         loaded, reference = stack.enter_context(open_model(model, **options)), None
         if against is not None:
+            options.pop("lora", None)
             reference = stack.enter_context(open_model(against, **options | {"kv_type": "f16"}))
         window = options["context"] or min(WINDOW, loaded.context, (reference or loaded).context)
         result = score(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
@@ -26,6 +26,20 @@ def progress_bars() -> Iterator[Progress]:
         display.finish()
 
 
+@contextmanager
+def counting(label: str, done: int, total: int) -> Iterator[Callable[[], None]]:
+    """Yield a function to call as each of the remaining items is finished."""
+    if not sys.stderr.isatty():
+        print(f"{label} ({total - done} to do)", file=sys.stderr, flush=True)
+        yield lambda: None
+        return
+    bar = _start_bar(label, total, done, in_bytes=False)
+    try:
+        yield lambda: bar.advance(bar.task_ids[0])
+    finally:
+        bar.stop()
+
+
 class _Display:
     """One task at a time. Its bar ends with it, so whatever is printed next has the terminal."""
 
@@ -40,7 +54,7 @@ class _Display:
             if not sys.stderr.isatty():
                 print(f"{printable(label)} ({size_text(total)})", file=sys.stderr, flush=True)
         if self.bar is None and done < total and sys.stderr.isatty():
-            self.bar = _start_bar(printable(label), total)
+            self.bar = _start_bar(printable(label), total, done, in_bytes=True)
         if self.bar is not None:
             self.bar.update(self.bar.task_ids[0], completed=done, total=total)
             if done >= total:
@@ -52,18 +66,18 @@ class _Display:
             self.bar = None
 
 
-def _start_bar(label: str, total: int) -> rich.progress.Progress:
+def _start_bar(label: str, total: int, done: int, *, in_bytes: bool) -> rich.progress.Progress:
     from rich import console, progress
 
     bar = progress.Progress(
         progress.TextColumn("{task.description}", markup=False),
         progress.BarColumn(),
-        progress.DownloadColumn(binary_units=True),
+        progress.DownloadColumn(binary_units=True) if in_bytes else progress.MofNCompleteColumn(),
         progress.TimeRemainingColumn(elapsed_when_finished=True),
         console=console.Console(stderr=True),
         redirect_stdout=False,
         redirect_stderr=False,
     )
-    bar.add_task(label, total=total)
+    bar.add_task(label, total=total, completed=done)
     bar.start()
     return bar

@@ -6,43 +6,20 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from nopal.cli import inputs, replies, terminal
-from nopal.cli.options import model_options, open_model, together
+from nopal.cli import inputs, replies, settings, terminal
+from nopal.cli.options import lora_option, model_options, open_model
+from nopal.cli.settings import flag, number_options
 from nopal.errors import InputError, NopalError
+from nopal.sampling.options import NUMBERS
 
 if TYPE_CHECKING:
     from nopal import Model, Stream
 
-# The library's keywords, with its defaults for --help: the type, the default, what it does.
-_SAMPLING: dict[str, tuple[type, float, str]] = {
-    "temperature": (float, 0.8, "0 always takes the likeliest token."),
-    "top_k": (int, 40, "Keep this many tokens; 0 keeps all."),
-    "top_p": (float, 0.95, "Keep the likeliest tokens, up to this total."),
-    "min_p": (float, 0.05, "Drop tokens under this share of the best's probability."),
-    "repeat_penalty": (float, 1, "Above 1, recent tokens become less likely."),
-    "repeat_last_n": (int, 64, "How many tokens count as recent."),
-    "presence_penalty": (float, 0, "Taken from the logit of a token that has appeared."),
-    "frequency_penalty": (float, 0, "The same, for each time that it has."),
-}
-_PASSED_ON = (*_SAMPLING, "max_tokens", "seed", "logprobs")
-_CHAT_ONLY = ("system", "messages", "tools", "tool_choice", "drop_old_turns")
-
-
-def _flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
-
-
-_sampling_options = together(
-    *(
-        click.option(
-            _flag(name),
-            *(["--temp"] if name == "temperature" else []),
-            type=kind,
-            metavar="N" if kind is int else "X",
-            help=f"{text}  [default: {default}]",
-        )
-        for name, (kind, default, text) in _SAMPLING.items()
-    )
+_FORMATS = ("json_schema", "regex", "choice", "grammar")
+_MAY_READ_STDIN = ("messages", "tools", "json_schema", "grammar")
+_CHAT_ONLY = (
+    *("system", "messages", "tools", "tool_choice", "drop_old_turns"),
+    *("think", "template_option", "continue_final_message", "chat_template"),
 )
 
 
@@ -55,18 +32,36 @@ _sampling_options = together(
 @click.option("--tools", metavar="FILE", help="Functions that the model may call, likewise.")
 @click.option("--tool-choice", metavar="CHOICE", help="auto, none, required, or a function's name.")
 @click.option("--json-schema", metavar="SCHEMA", help="Make the reply fit a file's or this schema.")
+@click.option("--regex", metavar="PATTERN", help="Make the reply match this.")
+@click.option("--choice", multiple=True, metavar="TEXT", help="Make it one of these. Repeat it.")
+@click.option("--grammar", metavar="FILE", help="Make it follow a GBNF or Lark grammar.")
+@click.option(
+    "--think/--no-think",
+    default=None,
+    help="Think first, on stderr.  [default: as the template says]",
+)
+@click.option(
+    "--template-option",
+    multiple=True,
+    metavar="KEY=VALUE",
+    help="A variable for the chat template, as JSON or text. May be repeated.",
+)
+@click.option(
+    "--continue-final-message",
+    is_flag=True,
+    help="Go on with the assistant's message that ends --messages.",
+)
 @click.option("--drop-old-turns", is_flag=True, help="Leave out turns that overflow the context.")
 @click.option("--raw", is_flag=True, help="Continue the text, with no chat template.")
 @click.option("--special", is_flag=True, help="With --raw, read control tokens in the text.")
 @click.option("--bos/--no-bos", default=None, help="Start with BOS.  [default: as the file says]")
-@click.option("-n", "--max-tokens", type=int, metavar="N", help="[default: -1, no limit]")
-@click.option("-s", "--seed", type=int, metavar="N", help="[default: -1, random]")
 @click.option("--stop", multiple=True, metavar="TEXT", help="End before this. May be repeated.")
-@_sampling_options
+@number_options
 @click.option("--json", "as_json", is_flag=True, help="Print the reply and its details as JSON.")
 @click.option("--logprobs", type=int, metavar="N", help="--json, with N alternatives to a token.")
-@click.option("--stats", is_flag=True, help="Print times, rates and peak RAM on stderr.")
+@click.option("--stats", is_flag=True, help="Print times, counts and peak RAM on stderr.")
 @model_options
+@lora_option
 def run(
     model: str,
     prompt: str | None,
@@ -80,18 +75,26 @@ def run(
     """Answer a prompt, or with none, chat on a terminal.
 
     MODEL is a GGUF file, a Hugging Face folder or repo, or an alias. Text from a pipe or -f comes
-    before PROMPT. Only the reply goes to stdout.
+    before PROMPT. Only the reply goes to stdout. A model's own sampling defaults come before those
+    shown here.
     """
     _check_together(given, raw, file)
     as_json = as_json or given["logprobs"] is not None
-    stdin_taken = "-" in (given["messages"], given["tools"], given["json_schema"])
+    stdin_taken = any(given[name] == "-" for name in _MAY_READ_STDIN)
     messages = _messages(given.pop("messages"), given.pop("system"))
     options = _reply_options(given, raw, bos)
-    answerable = bool(messages) and messages[-1].get("role") in ("user", "tool")
+    continuing = "continue_final_message" in options
+    if continuing and (prompt is not None or file is not None or not messages):
+        raise click.UsageError("--continue-final-message takes --messages, and no prompt")
+    answerable = continuing or (bool(messages) and messages[-1].get("role") in ("user", "tool"))
     chatting = prompt is None and file is None and not (raw or answerable) and inputs.on_terminal()
     if chatting and (as_json or "tools" in options):
         raise click.UsageError("--json, --logprobs and --tools need a prompt")
-    text = "" if chatting else _prompt(prompt, file, raw, answerable, stdin_taken)
+    if file is not None:
+        read: str | None = inputs.read_file(file)
+    else:
+        read = "" if stdin_taken else inputs.piped(wait=prompt is None and not answerable)
+    text = "" if chatting else _prompt(read or "", prompt, raw, answerable)
     if text:
         messages.append({"role": "user", "content": text})
     if bos is not None:
@@ -109,19 +112,24 @@ def run(
         else:
             stream = loaded.chat(messages, stream=True, **options)
         _answer(loaded, stream, as_json=as_json, stats=stats)
-        if "response_format" in options and stream.reply.finish_reason == "length":
-            raise NopalError("the reply ran out of tokens before the JSON ended; raise -n or -c")
+    if read is None:
+        inputs.check_late()
+    if "response_format" in options and stream.reply.finish_reason == "length":
+        what = "the JSON" if "json_schema" in options["response_format"] else "its format"
+        raise NopalError(f"the reply ran out of tokens before {what} ended; raise -n or -c")
 
 
 def _check_together(given: dict[str, Any], raw: bool, file: str | None) -> None:
-    if raw and (name := next((name for name in _CHAT_ONLY if given[name]), None)):
-        raise click.UsageError(f"{_flag(name)} needs the chat template, which --raw turns off")
+    if raw and (name := next((name for name in _CHAT_ONLY if given.get(name)), None)):
+        raise click.UsageError(f"{flag(name)} needs the chat template, which --raw turns off")
     if given["special"] and not raw:
         raise click.UsageError(
             "--special needs --raw: in a chat only the template makes control tokens"
         )
-    if [file, given["messages"], given["tools"], given["json_schema"]].count("-") > 1:
+    if [file, *(given[name] for name in _MAY_READ_STDIN)].count("-") > 1:
         raise click.UsageError("only one option can read the standard input")
+    if len(formats := [flag(name) for name in _FORMATS if given[name] not in (None, ())]) > 1:
+        raise click.UsageError(f"a reply has one format; give only one of {', '.join(formats)}")
 
 
 def _messages(path: str | None, system: str | None) -> list[dict[str, Any]]:
@@ -137,15 +145,17 @@ def _messages(path: str | None, system: str | None) -> list[dict[str, Any]]:
 
 def _reply_options(given: dict[str, Any], raw: bool, bos: bool | None) -> dict[str, Any]:
     """Take the keywords of `chat` or `generate` out of `given`, which leaves those of `load`."""
-    options = {name: given.pop(name) for name in _PASSED_ON}
-    if options["max_tokens"] == -1:
-        options["max_tokens"] = None
+    options: dict[str, Any] = {name: settings.number(name, given.pop(name)) for name in NUMBERS}
+    options["logprobs"] = given.pop("logprobs")
     options["stop"] = [inputs.argument(stop, "--stop") for stop in given.pop("stop")]
-    if (schema := given.pop("json_schema")) is not None:
-        options["response_format"] = {
-            "type": "json_schema",
-            "json_schema": inputs.read_schema(schema),
-        }
+    if format := _format(*map(given.pop, _FORMATS)):
+        options["response_format"] = format
+    if (think := given.pop("think")) is not None and not raw:
+        options["think"] = think
+    if pairs := given.pop("template_option"):
+        options["template_options"] = dict(map(_template_option, pairs))
+    if given.pop("continue_final_message"):
+        options["continue_final_message"] = True
     if (tools := given.pop("tools")) is not None:
         options["tools"] = inputs.read_json(tools, "tools")
     if (choice := given.pop("tool_choice")) is not None:
@@ -155,13 +165,26 @@ def _reply_options(given: dict[str, Any], raw: bool, bos: bool | None) -> dict[s
     return options | ({"special": special, "bos": bos} if raw else {"drop_old_turns": drop})
 
 
-def _prompt(
-    prompt: str | None, file: str | None, raw: bool, answerable: bool, stdin_taken: bool
-) -> str:
-    if file is not None:
-        read = inputs.read_file(file)
-    else:
-        read = "" if stdin_taken else inputs.piped(wait=prompt is None and not answerable)
+def _format(
+    schema: str | None, regex: str | None, choices: tuple[str, ...], grammar: str | None
+) -> dict[str, Any] | None:
+    if schema is not None:
+        return {"type": "json_schema", "json_schema": inputs.read_schema(schema)}
+    if regex is not None:
+        return {"type": "regex", "regex": inputs.argument(regex, "--regex")}
+    if choices:
+        return {"type": "choice", "choices": [inputs.argument(c, "--choice") for c in choices]}
+    return None if grammar is None else {"type": "grammar", "grammar": inputs.read_file(grammar)}
+
+
+def _template_option(pair: str) -> tuple[str, Any]:
+    key, equals, value = inputs.argument(pair, "--template-option").partition("=")
+    if not key or not equals:
+        raise click.BadParameter(f"{pair!r} is not KEY=VALUE", param_hint="--template-option")
+    return key, settings.json_or_text(value)
+
+
+def _prompt(read: str, prompt: str | None, raw: bool, answerable: bool) -> str:
     read = read.removesuffix("\n") if raw else read.rstrip().lstrip("\n")
     text = "\n\n".join(filter(None, [read, inputs.argument(prompt or "", "the prompt")]))
     if not text and not answerable and not (raw and prompt == ""):  # which starts from BOS alone

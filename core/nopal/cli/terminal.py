@@ -7,6 +7,8 @@ import re
 import sys
 from collections.abc import Iterable, Sequence
 
+import click
+
 # C0 but for tab and newline, DEL, C1, line and paragraph separators, bidi embeddings, overrides
 # and isolates, and lone surrogates, which could be written out as raw bytes.
 _COMMANDS = re.compile("[\0-\b\v-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -46,6 +48,11 @@ def write(text: str) -> None:
 def note(text: str = "") -> None:
     """A line that is not part of the result, on stderr."""
     print(harmless(text), file=sys.stderr, flush=True)
+
+
+def remark(text: str, end: str = "\n") -> None:
+    """Something that may be passed over, on stderr. A terminal shows it dim."""
+    click.secho(harmless(text) + end, dim=True, err=True, nl=False)
 
 
 def set_encodings() -> None:

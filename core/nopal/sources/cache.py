@@ -19,7 +19,7 @@ from nopal.errors import ModelError
 from nopal.imports import importing
 
 LAYOUT = "v1"
-CONVERTER = 1  # raise it when the same source should convert to something else
+CONVERTER = 2  # raise it when the same source should convert to something else
 _OURS = re.compile(r"entry\.json|\w+-[0-9a-f]{16}\.gguf|\.nopal-.*")  # in a name's folder
 
 
@@ -64,6 +64,8 @@ def converted(name: str, folder: Path, type: str, progress: Progress | None) -> 
         with importing:
             from nopal.convert.pipeline import convert_folder
 
+        for place in root().glob("*/"):
+            atomic.remove_abandoned(place)
         _made(name)
         title = folder.name if name.startswith(os.sep) else re.split("[/@:]", name)[1]
         with suppress(atomic.AlreadyExistsError):  # another process did it while we waited

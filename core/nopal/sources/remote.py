@@ -1,12 +1,11 @@
 """Fetch what a name needs from a repo, and make it ready to run."""
 
-import json
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
-from nopal.convert.folder import SETTINGS, TYPES, Progress, lack, read_model_text, weight_names
+from nopal.convert.folder import SETTINGS, TYPES, Progress, lack, read_modules, weight_names
 from nopal.errors import ModelError
 from nopal.imports import importing
 from nopal.sources import cache, choice, hub
@@ -97,23 +96,12 @@ def _checkpoint(snapshot: Snapshot, progress: Progress | None, arch: object) -> 
     for file in SETTINGS:
         if file in files:
             snapshot.fetch(file, progress if file == "tokenizer.json" else None)
-    for file in sorted(_module_configs(snapshot) & files - set(SETTINGS)):
-        snapshot.fetch(file, None)
+    for _, place in read_modules(snapshot.folder):  # of sentence-transformers, such as 1_Pooling
+        if (file := f"{place}/config.json") in files:
+            snapshot.fetch(file, None)
     weights = weight_names(snapshot.folder, files)
     if not weights:
         raise ModelError(f"{snapshot.repo} is a repo {lack(files)}")
     for file in weights:
         snapshot.fetch(file, progress)
     return snapshot.folder
-
-
-def _module_configs(snapshot: Snapshot) -> set[str]:
-    """The settings of a sentence-transformers model, such as 1_Pooling/config.json."""
-    if "modules.json" not in snapshot.files:
-        return set()
-    text = read_model_text(snapshot.fetch("modules.json", None))
-    try:
-        configs = {f"{module['path']}/config.json" for module in json.loads(text)}
-    except (ValueError, TypeError, KeyError, RecursionError):
-        raise ModelError(f"modules.json of {snapshot.repo} is not a list of modules") from None
-    return configs | {"sentence_bert_config.json", "vocab.txt"}
