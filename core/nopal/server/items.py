@@ -24,7 +24,6 @@ class ResponseShape(Shape):
         self._output: list[Json] = []
         self._item: Json | None = None
         self._texts: list[str] = []
-        self._thought_tokens = 0
         self._response: Json = {
             "id": f"resp_{uuid.uuid4().hex}",
             "object": "response",
@@ -41,10 +40,7 @@ class ResponseShape(Shape):
         return [self._event(kind, response=self._response) for kind in ("created", "in_progress")]
 
     def piece(self, index: int, piece: nopal.Piece) -> list[Json]:
-        thought = getattr(piece, "reasoning", "")
-        if thought and not piece.text:
-            self._thought_tokens += len(piece.tokens)
-        return self._write("reasoning", thought) + self._write("message", piece.text)
+        return self._write("reasoning", piece.reasoning) + self._write("message", piece.text)
 
     def closing(self, index: int, reply: nopal.Reply) -> list[Json]:
         cut = reply.finish_reason == "length"
@@ -65,7 +61,7 @@ class ResponseShape(Shape):
                     "cache_write_tokens": 0,
                 },
                 "output_tokens": stats.generated_tokens,
-                "output_tokens_details": {"reasoning_tokens": self._thought_tokens},
+                "output_tokens_details": {"reasoning_tokens": stats.reasoning_tokens},
                 "total_tokens": stats.prompt_tokens + stats.generated_tokens,
             },
         }

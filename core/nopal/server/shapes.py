@@ -74,11 +74,13 @@ class _Choices(Shape):
         prompt = sum(choices[0].prompt_tokens for choices in prompts)
         cached = sum(min(one.cached_tokens for one in choices) for choices in prompts)
         completion = sum(one.generated_tokens for one in stats)
+        thought = sum(one.reasoning_tokens for one in stats)
         return {
             "prompt_tokens": prompt,
             "completion_tokens": completion,
             "total_tokens": prompt + completion,
             "prompt_tokens_details": {"cached_tokens": cached},
+            "completion_tokens_details": {"reasoning_tokens": thought},
         }
 
 
@@ -89,7 +91,9 @@ class ChatShape(_Choices):
         return [self._chunk(_choice(index, delta={"role": "assistant", "content": ""}))]
 
     def piece(self, index: int, piece: nopal.Piece) -> list[Json]:
-        delta = {"content": piece.text}
+        delta = {"reasoning_content": piece.reasoning} if piece.reasoning else {}
+        if piece.text or not delta:  # some clients take any content for the end of the thought
+            delta["content"] = piece.text
         return [self._chunk(_choice(index, self._logprobs(piece.logprobs or None), delta=delta))]
 
     def closing(self, index: int, reply: nopal.Reply) -> list[Json]:
