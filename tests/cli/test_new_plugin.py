@@ -52,6 +52,12 @@ def test_an_installed_name_is_refused(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+def test_a_bundled_name_is_free_if_its_module_is(tmp_path):
+    output("new-plugin", "qwen")
+    assert (tmp_path / "nopal-qwen" / "nopal_qwen.py").is_file()
+    assert "already has the architecture 'qwen'" in failure("new-plugin", "qwen-family")
+
+
 def test_nothing_is_overwritten():
     output("new-plugin", "folder")
     kept = [Path("nopal-folder/nopal_folder.py"), Path("nopal-file")]

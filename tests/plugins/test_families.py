@@ -113,6 +113,14 @@ def test_only_the_27b_gemmas_scale_scores_by_another_size(architecture, layers, 
     assert {op.scale for op in graph if isinstance(op, values.Attend)} == {size**-0.5}
 
 
+@pytest.mark.parametrize(("period", "windows"), [(0, [0, 0]), (2, [9, 0]), (2**63 - 1, [9, 9])])
+def test_a_window_pattern_may_be_a_period(period, windows, tmp_path):
+    model = gemma("gemma3", 2)
+    model.metadata["{arch}.attention.sliding_window"] = 9
+    model.metadata["{arch}.attention.sliding_window_pattern"] = period
+    assert network_of(model.write(tmp_path / "model.gguf")).config.per_layer["window"] == windows
+
+
 @pytest.mark.parametrize(
     ("key", "value", "message"),
     [

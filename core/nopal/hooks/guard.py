@@ -4,7 +4,7 @@ import difflib
 import inspect
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import contextmanager
-from types import ModuleType, SimpleNamespace
+from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
 from nopal.errors import InputError, ModelError, NopalError, PluginError
@@ -15,6 +15,7 @@ from nopal.hooks.results import RESULTS, check_result
 Function = Callable[..., Any]
 Observer = Callable[[str, str, Any], None]  # told the plugin, the hook and the result
 
+_OFFERED = {hook: list(inspect.signature(getattr(specs, hook)).parameters) for hook in RESULTS}
 _UNWRAPPABLE = ("architecture", "claims", "tensor_names", "fused_weights")
 _OPTIONAL = ("convert", "adapter_layout")  # there is no default, so nobody need answer
 
@@ -43,9 +44,14 @@ def guarded(name: str, plugin: object, observer: Observer | None = None) -> Simp
             close = difflib.get_close_matches(hook, RESULTS, n=1)
             hint = f"did you mean {close[0]!r}?" if close else f"the hooks are {', '.join(RESULTS)}"
             raise PluginError(f"plugin {name!r} implements an unknown hook {hook!r}; {hint}")
-        if problem := "it is implemented twice" if hook in hooks else _misuse(hook, function):
+        taken = inspect.signature(function).parameters
+        if (
+            problem := "it is implemented twice"
+            if hook in hooks
+            else _misuse(hook, function, taken)
+        ):
             raise PluginError(f"plugin {name!r}, hook {hook!r}: {problem}")
-        hooks[hook] = _guard(name, hook, function, observer)
+        hooks[hook] = _guard(name, hook, function, list(taken), observer)
     if not hooks:
         raise PluginError(f"plugin {name!r} has no function marked with @hookimpl")
     return SimpleNamespace(**hooks)
@@ -53,10 +59,14 @@ def guarded(name: str, plugin: object, observer: Observer | None = None) -> Simp
 
 def _functions(plugin: object) -> Iterator[tuple[str, Function]]:
     """Properties are not run. A callable that is no function counts if it is marked."""
+    own = vars(plugin) if type(plugin) is ModuleType else {}
     for attribute in dir(plugin):
-        found = inspect.getattr_static(plugin, attribute, None)
-        marked = callable(found) and inspect.getattr_static(found, "nopal_impl", None) is not None
-        if marked or inspect.isfunction(found) or isinstance(found, staticmethod | classmethod):
+        found = (
+            own[attribute] if attribute in own else inspect.getattr_static(plugin, attribute, None)
+        )
+        if isinstance(found, FunctionType | staticmethod | classmethod) or (
+            callable(found) and inspect.getattr_static(found, "nopal_impl", None) is not None
+        ):
             yield attribute, getattr(plugin, attribute)
 
 
@@ -72,9 +82,9 @@ def _option(function: Any, key: str) -> Any:
     return options.get(key) if isinstance(options, Mapping) else getattr(options, key)
 
 
-def _misuse(hook: str, function: Function) -> str | None:
-    offered = inspect.signature(getattr(specs, hook)).parameters
-    for argument, parameter in inspect.signature(function).parameters.items():
+def _misuse(hook: str, function: Function, taken: Mapping[str, inspect.Parameter]) -> str | None:
+    offered = _OFFERED[hook]
+    for argument, parameter in taken.items():
         if argument not in offered or parameter.kind is parameter.POSITIONAL_ONLY:
             return f"there is no argument {argument!r}; it may take ({', '.join(offered)})"
     for option in ("hookwrapper", "tryfirst", "trylast"):
@@ -90,13 +100,13 @@ def _misuse(hook: str, function: Function) -> str | None:
     return None
 
 
-def _guard(name: str, hook: str, function: Function, observer: Observer | None) -> Function:
+def _guard(
+    name: str, hook: str, function: Function, taken: list[str], observer: Observer | None
+) -> Function:
     where = f"plugin {name!r}, hook {hook!r}"
-    spec = inspect.signature(getattr(specs, hook))
-    taken = inspect.signature(function).parameters
 
     def call(args: tuple[Any, ...]) -> Any:
-        given = dict(zip(spec.parameters, args, strict=True))
+        given = dict(zip(_OFFERED[hook], args, strict=True))
         return function(**{argument: given[argument] for argument in taken})
 
     def accept(result: Any, args: tuple[Any, ...]) -> Any:

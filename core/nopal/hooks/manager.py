@@ -94,5 +94,4 @@ def _match(file: ModelFile, arch: object) -> tuple[Plugin | None, list[str]]:
 
 
 def claims(plugin: Plugin, file: ModelFile) -> bool:
-    hooks = guarded(plugin.name, plugin.module)
-    return hasattr(hooks, "claims") and bool(hooks.claims(file))
+    return plugin.claims is not None and bool(plugin.claims(file))

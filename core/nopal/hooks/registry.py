@@ -3,11 +3,12 @@
 import os
 import re
 import threading
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from importlib import metadata
 
 from nopal.errors import PluginError
+from nopal.files import ModelFile
 from nopal.hooks.guard import guarded
 from nopal.hooks.specs import Architecture
 
@@ -25,6 +26,7 @@ class Plugin:
     module: object = None
     architecture: Architecture | None = None
     error: str = ""
+    claims: Callable[[ModelFile], object] | None = field(default=None, compare=False)  # guarded
 
     @property
     def bundled(self) -> bool:
@@ -168,7 +170,10 @@ def _examine(plugin: Plugin, group: str) -> Plugin:
     identity = hooks.architecture() if hasattr(hooks, "architecture") else None
     if identity is None:
         raise PluginError(f"plugin {plugin.name!r} needs the hook 'architecture'")
-    return replace(plugin, name=identity.name, architecture=identity)
+    if identity.name != plugin.name:  # messages give the name that the plugin gives itself
+        hooks = guarded(identity.name, plugin.module)
+    claims = getattr(hooks, "claims", None)
+    return replace(plugin, name=identity.name, architecture=identity, claims=claims)
 
 
 def _settle_names(plugins: list[Plugin]) -> list[Plugin]:

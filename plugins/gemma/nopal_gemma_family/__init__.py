@@ -35,7 +35,7 @@ def load_config(file: ModelFile) -> Config:
     pattern = file.metadata.get(f"{file.architecture}.attention.sliding_window_pattern")
     if not isinstance(pattern, np.ndarray):
         period = file.get("{arch}.attention.sliding_window_pattern", int, 2 if second else 6)
-        pattern = np.arange(1, c.layers + 1) % max(period, 1)
+        pattern = np.arange(1, c.layers + 1) % min(max(period, 1), c.layers + 1)
     window = c.window or (4096 if second else 0)
     short = file.get("{arch}.attention.key_length_swa", int, c.head_size)
     # No key says that the 27B models scale their scores by another size than the head's.
