@@ -11,7 +11,7 @@ from nopal.text.pre_tokenizers import KNOWN
 
 ROOT = Path(__file__).parents[2]
 PUBLIC = ("nopal.plugin", "nopal.plugin.text", "nopal.plugin.convert")
-FAMILY = re.compile(r"llama|mi[sx]tral|phi_?\d|qwen|gemma|lfm2|gpt.oss|nomic", re.IGNORECASE)
+FAMILY = re.compile(r"(?<!o)llama|mi[sx]tral|phi_?\d|qwen|gemma|lfm2|gpt.oss|nomic", re.IGNORECASE)
 # GGUF's own words: its names for kinds of vocabulary and for pre-tokenizers, and an enum.
 FORMAT_WORDS = {"llama", "gemma4", "LlamaFileType", *KNOWN}
 # Only the code that reads or writes those may use them.

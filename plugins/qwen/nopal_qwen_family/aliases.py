@@ -22,6 +22,8 @@ ALIASES = {
         for size in ("1.5B", "7B", "14B", "32B")
     },
     "deepseek-r1:8b": "unsloth/DeepSeek-R1-0528-Qwen3-8B-GGUF:Q4_K_M",
+    "qwen3:4b-instruct": "unsloth/Qwen3-4B-Instruct-2507-GGUF:Q4_K_M",
+    "qwen3:30b-instruct": "unsloth/Qwen3-30B-A3B-Instruct-2507-GGUF:Q4_K_M",
     "qwen3-coder:30b": "unsloth/Qwen3-Coder-30B-A3B-Instruct-GGUF:Q4_K_M",
 }
 ALIASES |= {
