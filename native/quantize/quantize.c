@@ -50,7 +50,7 @@ static void encode_small(const float *x, uint8_t *out, float *stored, int bits, 
         groups g;
         uint8_t levels[LANES * 32];
         load_groups(&g, x + at, 32, lowest, lowest + count - 1);
-        lines line = based ? fit_affine(&g, true) : fit_symmetric(&g);
+        lines line = based ? fit_affine(&g, QUICK, true) : fit_symmetric(&g, QUICK);
         for (int lane = 0; lane < LANES; lane++) {
             line.step[lane] = put_half(out + lane * bytes, line.step[lane]);
             if (based) line.base[lane] = put_half(out + lane * bytes + 2, line.base[lane]);
@@ -108,7 +108,7 @@ static void encode_affine_k(const float *x, uint8_t *out, float *stored, int bit
     float step = 0, depth = 0;
     for (int set = 0; set < SETS; set++) {
         load_groups(&g[set], x + set * SET, 32, 0, (1 << bits) - 1);
-        fitted[set] = fit_affine(&g[set], false);
+        fitted[set] = fit_affine(&g[set], THOROUGH, false);
         for (int lane = 0; lane < LANES; lane++) {
             step = fmaxf(step, fitted[set].step[lane]);
             depth = fmaxf(depth, -fitted[set].base[lane]);
@@ -146,7 +146,7 @@ static void encode_q6_k(const float *x, uint8_t *out, float *stored) {
     float peak = 0;
     for (int set = 0; set < SETS; set++) {
         load_groups(&g[set], x + set * SET, 16, -32, 31);
-        fitted[set] = fit_symmetric(&g[set]);
+        fitted[set] = fit_symmetric(&g[set], THOROUGH);
         for (int lane = 0; lane < LANES; lane++) {
             if (fabsf(fitted[set].step[lane]) > fabsf(peak)) peak = fitted[set].step[lane];
         }
@@ -157,7 +157,7 @@ static void encode_q6_k(const float *x, uint8_t *out, float *stored) {
         int steps[LANES], bases[LANES];
         const lines line = nearest_multiples(&g[set], fitted[set], unit, steps, bases);
         round_to(&g[set], line, q + set * SET, stored + set * SET);
-        for (int lane = 0; lane < LANES; lane++) out[192 + set * LANES + lane] = (uint8_t)steps[lane];
+        for (int i = 0; i < LANES; i++) out[192 + set * LANES + i] = (uint8_t)steps[i];
     }
     for (int half = 0; half < 2; half++) {
         for (int run = 0; run < 4; run++) {

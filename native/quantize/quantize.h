@@ -1,4 +1,4 @@
-/* Rounds weights to GGUF's block types. cffi reads this file, but for the lines that start with #. */
+/* Rounds weights to the block types. cffi reads this file, less the lines that start with #. */
 #pragma once
 #include <stddef.h>
 #include <stdint.h>
@@ -12,3 +12,6 @@ typedef struct {
    `energy`. The noise is not finite if a scale overflowed. Returns 0 for a type that it lacks.
    It keeps no state, so any number of threads may call it. */
 int np_quantize(int type, const float *values, size_t count, uint8_t *out, np_energy *energy);
+
+/* Half-precision numbers as floats, exactly. */
+void np_widen(const uint16_t *halves, size_t count, float *out);

@@ -59,13 +59,13 @@ static void extremes(const groups *g, lanes *least, lanes *most) {
 }
 
 /* Each trial rounds with one step, and then takes the step that fits those levels best. */
-lines fit_symmetric(const groups *g) {
+lines fit_symmetric(const groups *g, stride by) {
     lanes least, most;
     extremes(g, &least, &most);
     /* There is one more level below zero than above, so the peak goes there. */
     const lanes per_peak = ratio(all(1), pick(most > -least, most, least));
     lanes best = all(0), step = all(0);
-    for (int trial = -5; trial <= 14; trial++) {
+    for (int trial = -6; trial <= 12; trial += by) {
         const lanes per_step = per_peak * all(g->lowest + (float)trial * 0.14f);
         lanes qq = all(0), qx = all(0);
         for (int i = 0; i < g->size; i++) {
@@ -103,7 +103,7 @@ static void try_line(const groups *g, affine_search *s, lines trial) {
 }
 
 /* The trials move each end of the range by a fraction of a step, inwards or outwards. */
-lines fit_affine(const groups *g, bool base_may_be_positive) {
+lines fit_affine(const groups *g, stride by, bool base_may_be_positive) {
     static const float inwards[] = {-0.5f, -0.2f, 0.05f, 0.3f, 0.6f};
     enum { MOVES = sizeof inwards / sizeof *inwards };
     affine_search s = {.ceiling = all(base_may_be_positive ? INFINITY : 0)};
@@ -113,13 +113,13 @@ lines fit_affine(const groups *g, bool base_may_be_positive) {
     least = smaller(least, s.ceiling);
     s.line = (lines){.step = all(0), .base = smaller(s.wx / s.w, s.ceiling)};
     s.explained = s.line.base * s.wx;
-    for (int low = 0; low < MOVES; low++) {
-        for (int high = 0; high < MOVES; high++) {
+    for (int low = 0; low < MOVES; low += by) {
+        for (int high = 0; high < MOVES; high += by) {
             const lanes step = (most - least) / all(g->highest + inwards[low] + inwards[high]);
             try_line(g, &s, (lines){.step = step, .base = least + step * all(inwards[low])});
         }
     }
-    for (int again = 0; again < 2; again++) try_line(g, &s, s.line);
+    for (int again = 0; again < (by == QUICK ? 1 : 2); again++) try_line(g, &s, s.line);
     return s.line;
 }
 

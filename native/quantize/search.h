@@ -26,10 +26,13 @@ typedef struct {
 
 void load_groups(groups *g, const float *values, int size, int lowest, int highest);
 
+/* Most of the gain comes from the first few trials. */
+typedef enum { THOROUGH = 1, QUICK = 2 } stride;
+
 /* For levels on both sides of zero, and a base of zero. */
-lines fit_symmetric(const groups *g);
+lines fit_symmetric(const groups *g, stride by);
 /* For levels from zero up. The K types cannot store a base above zero. */
-lines fit_affine(const groups *g, bool base_may_be_positive);
+lines fit_affine(const groups *g, stride by, bool base_may_be_positive);
 
 /* The weighted squared error when each value takes its nearest level. */
 lanes misfit(const groups *g, lines line);

@@ -11,6 +11,7 @@ from gguf import GGMLQuantizationType as Type
 from hf_folders import gguf_contents, random_weights, write_folder
 from nopal.cli.convert import convert
 from nopal.convert.mixes import choose_types
+from nopal.convert.native import widen
 from nopal.convert.pipeline import convert_folder, convert_gguf
 from nopal.convert.quantize import encode
 from nopal.errors import ModelError
@@ -82,6 +83,11 @@ def test_no_more_error_than_llama_cpps_quantizer(kind):
         theirs = np.zeros_like(ours)
         quantize(Type[kind], values.ctypes.data, theirs.ctypes.data, 0, *values.shape, None)
         assert squared_error(values, ours, kind) <= squared_error(values, theirs, kind), name
+
+
+def test_every_half_widens_as_numpy_does():
+    halves = np.arange(1 << 16, dtype=np.uint16).view(np.float16)
+    np.testing.assert_array_equal(widen(halves), halves.astype(np.float32))
 
 
 def types(path):

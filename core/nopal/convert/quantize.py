@@ -1,16 +1,14 @@
 """Encode float32 values as a GGUF type, with the C quantizers for the block types."""
 
-from functools import cache
 from typing import Any
 
-import cffi
 import numpy as np
 from gguf import GGML_QUANT_SIZES, quants
 from gguf import GGMLQuantizationType as Type
 from numpy.typing import NDArray
 
+from nopal.convert.native import library
 from nopal.convert.quality import Energy
-from nopal.engine.native import FOLDER
 
 
 def encode(values: NDArray[np.float32], kind: Type) -> tuple[NDArray[Any], Energy]:
@@ -21,18 +19,10 @@ def encode(values: NDArray[np.float32], kind: Type) -> tuple[NDArray[Any], Energ
         with np.errstate(all="ignore"):
             data = quants.quantize(flat[None], kind)
             return data, Energy.between(flat, quants.dequantize(data, kind)[0])
-    ffi, lib = _library()
+    ffi, lib = library()
     data = np.empty(flat.size // block_values * block_bytes, np.uint8)
     energy = ffi.new("np_energy *")
     source, out = ffi.from_buffer("float[]", flat), ffi.from_buffer("uint8_t[]", data)
     if flat.size % block_values or not lib.np_quantize(kind, source, flat.size, out, energy):
         raise ValueError(f"{flat.size} values cannot be encoded as {kind.name}")
     return data, Energy(energy.signal, energy.stored, energy.noise)
-
-
-@cache
-def _library() -> tuple[Any, Any]:
-    ffi = cffi.FFI()
-    lines = (FOLDER / "quantize.h").read_text().splitlines()
-    ffi.cdef("\n".join(line for line in lines if not line.startswith("#")))
-    return ffi, ffi.dlopen(str(next(FOLDER.glob("libnopal_quantize.*"))))

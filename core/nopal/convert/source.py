@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from nopal.convert.dimensions import model_metadata
 from nopal.convert.generation import sampling_metadata
 from nopal.convert.names import EMBEDDING
+from nopal.convert.native import widen
 from nopal.convert.plan import Plan
 from nopal.convert.step import CHUNK_VALUES
 from nopal.convert.vocabulary import tokenizer_metadata
@@ -77,7 +78,10 @@ def _chunks(tensor: Tensor, *, raw: bool) -> Iterator[NDArray[Any]]:
     matrix, run = replace(tensor, shape=(rows, columns)), max(CHUNK_VALUES // columns, 1)
     for at in range(0, rows, run):
         chunk = matrix.rows(at, min(at + run, rows))
-        yield chunk.raw() if raw else chunk.array()
+        if tensor.type == Type.F16:
+            yield widen(chunk.raw().view(np.float16).reshape(chunk.shape))
+        else:
+            yield chunk.raw() if raw else chunk.array()
 
 
 def _metadata(plan: Plan, name: str, pre_tokenizer: str | None) -> dict[str, Any]:

@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nopal.convert.folder import LFS_POINTER
+from nopal.convert.native import widen
 from nopal.errors import ModelError
 
 MAX_HEADER_BYTES = 32 << 20
@@ -74,6 +75,8 @@ class Weight:
             raise ModelError(f"{self.path} was cut short while it was read")
         if self.dtype == "U8":
             return stored
+        if self.dtype == "F16":
+            return widen(stored)
         if self.dtype == "BF16":  # the upper half of a float32
             stored = np.left_shift(stored, 16, dtype=np.uint32).view(np.float32)
         with np.errstate(over="ignore"):
