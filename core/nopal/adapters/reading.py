@@ -4,6 +4,7 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
+from nopal import sources
 from nopal.adapters.gguf import read_gguf
 from nopal.adapters.pairs import Adapter, Shapes, fitted
 from nopal.adapters.peft import CONFIG, WEIGHTS, read_peft
@@ -42,7 +43,7 @@ def read_adapter(
 
 
 def adapter_for(adapter: str | os.PathLike[str], base: Base, progress: Progress | None) -> Adapter:
-    path = Path(adapter)
+    path = sources.adapter_path(adapter, progress=progress)
     if path.name in (CONFIG, WEIGHTS):
         path = path.parent
     files: tuple[Path, ...]

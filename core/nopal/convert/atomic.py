@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from nopal.errors import ModelError
+from nopal.imports import importing
 
 
 class AlreadyExistsError(ModelError):
@@ -62,7 +63,8 @@ def remove_abandoned(folder: Path) -> None:
 @contextmanager
 def _turn(folder: Path, stem: str, *, wait: bool) -> Iterator[None]:
     """Be the one writer of a file. Its drafts are deleted before and after."""
-    from filelock import FileLock
+    with importing:
+        from filelock import FileLock
 
     def tidy() -> None:
         for draft in folder.glob(f"{stem}*.part"):

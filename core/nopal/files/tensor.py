@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from nopal.errors import ModelError
 from nopal.files.types import F32, TensorType
+from nopal.imports import importing
 
 
 class Shard:
@@ -72,7 +73,8 @@ class Tensor:
         """The values, dequantized."""
         if self.type == F32:
             return self.raw().view(np.float32).reshape(self.shape)
-        from gguf import GGMLQuantizationType, quants
+        with importing:
+            from gguf import GGMLQuantizationType, quants
 
         kind = GGMLQuantizationType(self.type)
         try:

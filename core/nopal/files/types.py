@@ -6,6 +6,8 @@ installed, 0.5 s. So a load imports it only for a tensor type that is not listed
 
 from functools import cache
 
+from nopal.imports import importing
+
 STRING, ARRAY = 8, 9
 # The other types of a metadata value, as formats for `struct`.
 SCALARS = {0: "<B", 1: "<b", 2: "<H", 3: "<h", 4: "<I", 5: "<i", 6: "<f", 7: "<?"}
@@ -52,7 +54,8 @@ def tensor_type(code: int) -> TensorType:
 
 
 def _rare(code: int) -> tuple[str, int, int]:
-    from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
+    with importing:
+        from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 
     kind = GGMLQuantizationType(code)
     if kind not in GGML_QUANT_SIZES:
