@@ -7,7 +7,7 @@
 
 #include "search.h"
 
-enum { SPAN = 256, LONGEST_ENCODING = 8 * 34 };
+enum { LONGEST_ENCODING = 8 * 34 };
 
 /* Stores the nearest half-precision number, and returns its value. */
 static float put_half(uint8_t *out, float value) {
@@ -29,7 +29,8 @@ static int clamped(float value, int lowest, int highest) {
 }
 
 /* | step | 32 signed bytes |. With 255 levels, a search gains next to nothing. */
-static void encode_q8_0(const float *x, uint8_t *out, float *stored) {
+static void encode_q8_0(const span *in, uint8_t *out, float *stored) {
+    const float *x = in->x;
     for (int block = 0; block < SPAN / 32; block++, x += 32, stored += 32, out += 34) {
         float peak = 0;
         for (int i = 0; i < 32; i++) peak = fabsf(x[i]) > peak ? fabsf(x[i]) : peak;
@@ -43,13 +44,13 @@ static void encode_q8_0(const float *x, uint8_t *out, float *stored) {
 }
 
 /* | step | base, if any | the 32 fifth bits, if any | 16 bytes: level i low, level i + 16 high | */
-static void encode_small(const float *x, uint8_t *out, float *stored, int bits, bool based) {
+static void encode_small(const span *in, uint8_t *out, float *stored, int bits, bool based) {
     const int count = 1 << bits, lowest = based ? 0 : -count / 2;
     const int fifths = based ? 4 : 2, nibbles = fifths + (bits == 5 ? 4 : 0), bytes = nibbles + 16;
     for (int at = 0; at < SPAN; at += LANES * 32) {
         groups g;
         uint8_t levels[LANES * 32];
-        load_groups(&g, x + at, 32, lowest, lowest + count - 1);
+        load_groups(&g, in, at, 32, lowest, lowest + count - 1);
         lines line = based ? fit_affine(&g, QUICK, true) : fit_symmetric(&g, QUICK);
         for (int lane = 0; lane < LANES; lane++) {
             line.step[lane] = put_half(out + lane * bytes, line.step[lane]);
@@ -101,13 +102,13 @@ static lines nearest_multiples(const groups *g, lines fitted, units unit, int *s
 /* | step | -base | 12 bytes: 6-bit multiples of both, for 8 groups of 32 |
    | if 5 bits, 32 bytes: bit g of byte i is the fifth of level i in group g |
    | 4 x 32 bytes: an even group low, the next one high | */
-static void encode_affine_k(const float *x, uint8_t *out, float *stored, int bits) {
+static void encode_affine_k(const span *in, uint8_t *out, float *stored, int bits) {
     enum { GROUPS = 8, SETS = GROUPS / LANES, SET = SPAN / SETS };
     groups g[SETS];
     lines fitted[SETS];
     float step = 0, depth = 0;
     for (int set = 0; set < SETS; set++) {
-        load_groups(&g[set], x + set * SET, 32, 0, (1 << bits) - 1);
+        load_groups(&g[set], in, set * SET, 32, 0, (1 << bits) - 1);
         fitted[set] = fit_affine(&g[set], THOROUGH, false);
         for (int lane = 0; lane < LANES; lane++) {
             step = fmaxf(step, fitted[set].step[lane]);
@@ -139,13 +140,13 @@ static void encode_affine_k(const float *x, uint8_t *out, float *stored, int bit
 
 /* | 2 x 64 bytes of low nibbles | 2 x 32 bytes of top bit pairs | 16 signed multiples | step |
    Each half holds four runs of 32 levels. Runs 0 and 1 have the low nibbles of its 64 bytes. */
-static void encode_q6_k(const float *x, uint8_t *out, float *stored) {
+static void encode_q6_k(const span *in, uint8_t *out, float *stored) {
     enum { GROUPS = 16, SETS = GROUPS / LANES, SET = SPAN / SETS };
     groups g[SETS];
     lines fitted[SETS];
     float peak = 0;
     for (int set = 0; set < SETS; set++) {
-        load_groups(&g[set], x + set * SET, 16, -32, 31);
+        load_groups(&g[set], in, set * SET, 16, -32, 31);
         fitted[set] = fit_symmetric(&g[set], THOROUGH);
         for (int lane = 0; lane < LANES; lane++) {
             if (fabsf(fitted[set].step[lane]) > fabsf(peak)) peak = fitted[set].step[lane];
@@ -170,15 +171,15 @@ static void encode_q6_k(const float *x, uint8_t *out, float *stored) {
     }
 }
 
-static void encode_q4_0(const float *x, uint8_t *o, float *s) { encode_small(x, o, s, 4, false); }
-static void encode_q5_0(const float *x, uint8_t *o, float *s) { encode_small(x, o, s, 5, false); }
-static void encode_q5_1(const float *x, uint8_t *o, float *s) { encode_small(x, o, s, 5, true); }
-static void encode_q4_k(const float *x, uint8_t *o, float *s) { encode_affine_k(x, o, s, 4); }
-static void encode_q5_k(const float *x, uint8_t *o, float *s) { encode_affine_k(x, o, s, 5); }
+static void encode_q4_0(const span *in, uint8_t *o, float *s) { encode_small(in, o, s, 4, false); }
+static void encode_q5_0(const span *in, uint8_t *o, float *s) { encode_small(in, o, s, 5, false); }
+static void encode_q5_1(const span *in, uint8_t *o, float *s) { encode_small(in, o, s, 5, true); }
+static void encode_q4_k(const span *in, uint8_t *o, float *s) { encode_affine_k(in, o, s, 4); }
+static void encode_q5_k(const span *in, uint8_t *o, float *s) { encode_affine_k(in, o, s, 5); }
 
 /* By GGUF's number for the type. An encoder finds its output zeroed. */
 static const struct {
-    void (*encode)(const float *x, uint8_t *out, float *stored);
+    void (*encode)(const span *in, uint8_t *out, float *stored);
     size_t span_bytes;
 } encoders[] = {
     [2] = {encode_q4_0, 8 * 18}, [6] = {encode_q5_0, 8 * 22}, [7] = {encode_q5_1, 8 * 24},
@@ -200,16 +201,21 @@ static void add_energy(np_energy *energy, const float *x, const float *stored) {
 }
 
 __attribute__((visibility("default"))) int np_quantize(int type, const float *values, size_t count,
+                                                       const float *importance, size_t columns,
                                                        uint8_t *out, np_energy *energy) {
     if ((size_t)type >= sizeof encoders / sizeof *encoders || !encoders[type].encode) return 0;
     for (size_t at = 0; at < count; at += SPAN) {
         const size_t taken = count - at < SPAN ? count - at : SPAN;
         const size_t bytes = encoders[type].span_bytes * taken / SPAN;
-        float x[SPAN] = {0}, stored[SPAN];
+        span in = {0};
+        float stored[SPAN];
         uint8_t encoded[LONGEST_ENCODING] = {0};
-        memcpy(x, values + at, taken * sizeof *x);
-        encoders[type].encode(x, encoded, stored);
-        add_energy(energy, x, stored);
+        memcpy(in.x, values + at, taken * sizeof(float));
+        for (size_t i = 0; i < SPAN; i += 32) {
+            memcpy(in.importance + i, importance + (at + i) % columns, 32 * sizeof(float));
+        }
+        encoders[type].encode(&in, encoded, stored);
+        add_energy(energy, in.x, stored);
         memcpy(out, encoded, bytes);
         out += bytes;
     }

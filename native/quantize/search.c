@@ -37,17 +37,23 @@ static inline lanes nearest_level(const groups *g, lanes exact) {
     return smaller(larger(exact, all(g->lowest)), all(g->highest)) + no_fraction - no_fraction;
 }
 
-void load_groups(groups *g, const float *values, int size, int lowest, int highest) {
+static inline lanes across(const float *first, int size) {
+    return (lanes){first[0], first[size], first[2 * size], first[3 * size]};
+}
+
+void load_groups(groups *g, const span *in, int at, int size, int lowest, int highest) {
     g->size = size, g->lowest = (float)lowest, g->highest = (float)highest;
     lanes total = all(0);
     for (int i = 0; i < size; i++) {
-        g->x[i] = (lanes){values[i], values[size + i], values[2 * size + i], values[3 * size + i]};
+        g->x[i] = across(in->x + at + i, size);
         total += larger(g->x[i], -g->x[i]);
     }
-    /* Large weights matter more to a model than their share of the error says, and a plain
-       least-squares fit would clip them. */
+    /* Large weights count for a little more, since a plain least-squares fit would clip them. */
     const lanes per_mean = ratio(all((float)size), total);
-    for (int i = 0; i < size; i++) g->weight[i] = all(2) + larger(g->x[i], -g->x[i]) * per_mean;
+    for (int i = 0; i < size; i++) {
+        const lanes relative = larger(g->x[i], -g->x[i]) * per_mean;
+        g->weight[i] = (all(8) + relative) * across(in->importance + at + i, size);
+    }
 }
 
 static void extremes(const groups *g, lanes *least, lanes *most) {

@@ -10,8 +10,12 @@
 #include <stdbool.h>
 #include <stdint.h>
 
-enum { LANES = 4, LONGEST_GROUP = 32 };
+enum { LANES = 4, LONGEST_GROUP = 32, SPAN = 256 };
 typedef float lanes __attribute__((vector_size(LANES * sizeof(float))));
+
+typedef struct {
+    float x[SPAN], importance[SPAN];
+} span;
 
 typedef struct {
     int size;
@@ -24,7 +28,7 @@ typedef struct {
     lanes step, base;
 } lines;
 
-void load_groups(groups *g, const float *values, int size, int lowest, int highest);
+void load_groups(groups *g, const span *in, int at, int size, int lowest, int highest);
 
 /* Most of the gain comes from the first few trials. */
 typedef enum { THOROUGH = 1, QUICK = 2 } stride;

@@ -13,7 +13,7 @@ from nopal.cli.convert import convert
 from nopal.convert.mixes import choose_types
 from nopal.convert.native import widen
 from nopal.convert.pipeline import convert_folder, convert_gguf
-from nopal.convert.quantize import encode
+from nopal.convert.quantize import column_importance, encode
 from nopal.errors import ModelError
 from nopal.files import ModelFile
 
@@ -83,6 +83,21 @@ def test_no_more_error_than_llama_cpps_quantizer(kind):
         theirs = np.zeros_like(ours)
         quantize(Type[kind], values.ctypes.data, theirs.ctypes.data, 0, *values.shape, None)
         assert squared_error(values, ours, kind) <= squared_error(values, theirs, kind), name
+
+
+@pytest.mark.parametrize("kind", ["Q4_0", "Q5_1", "Q4_K", "Q6_K"])
+def test_weak_columns_are_kept_better(kind):
+    values = samples()["normal"][:, : 768 if "K" in kind else 96].copy()
+    values[:, 5::40] /= 4
+    importance = column_importance(np.split(values, 4))
+    assert importance[5::40].min() > 5 * np.median(importance)
+
+    def weak_error(weights):
+        stored = decoded(encode(values, Type[kind], weights)[0], kind).reshape(values.shape)
+        return np.sum((stored - values)[:, 5::40] ** 2)
+
+    assert weak_error(importance) < 0.9 * weak_error(None)
+    assert column_importance([values * 0]).tolist() == [1] * values.shape[1]
 
 
 def test_every_half_widens_as_numpy_does():

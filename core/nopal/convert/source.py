@@ -58,8 +58,8 @@ def gguf_source(file: ModelFile) -> Source:
         raise ModelError(f"{file.path} has no tensors")
     tensors = {}
     for name, tensor in file.tensors.items():
-        kept = Type.MXFP4 if tensor.type == Type.MXFP4 else None
-        if not kept and tensor.type not in _FINE_ENOUGH:
+        kept = Type.MXFP4 if Type(tensor.type) == Type.MXFP4 else None
+        if not kept and Type(tensor.type) not in _FINE_ENOUGH:
             raise ModelError(
                 f"{file.path} is already quantized: {name} is {tensor.type.name}. Convert an F16, "
                 "BF16 or Q8_0 file of this model, or its safetensors"
@@ -78,7 +78,7 @@ def _chunks(tensor: Tensor, *, raw: bool) -> Iterator[NDArray[Any]]:
     matrix, run = replace(tensor, shape=(rows, columns)), max(CHUNK_VALUES // columns, 1)
     for at in range(0, rows, run):
         chunk = matrix.rows(at, min(at + run, rows))
-        if tensor.type == Type.F16:
+        if Type(tensor.type) == Type.F16:
             yield widen(chunk.raw().view(np.float16).reshape(chunk.shape))
         else:
             yield chunk.raw() if raw else chunk.array()

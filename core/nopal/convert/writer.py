@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from nopal.convert.mixes import FINER
 from nopal.convert.quality import Energy, Quality
-from nopal.convert.quantize import encode
+from nopal.convert.quantize import SEARCHED, column_importance, encode
 from nopal.errors import ModelError
 
 _Encoded = tuple[int, NDArray[Any], Energy]  # how many values, their stored form, and its error
@@ -108,6 +108,9 @@ def _encoded(
     tensor: Pending, kind: Type, pool: ThreadPoolExecutor, threads: int
 ) -> Iterator[_Encoded]:
     """The chunks in order. Reading runs ahead of the threads by only enough to keep them busy."""
+    # A table of tokens is not multiplied by anything, and each expert has columns of its own.
+    linear = len(tensor.shape) == 2 and tensor.name.startswith("blk.")
+    importance = column_importance(tensor.chunks()) if linear and kind in SEARCHED else None
 
     def work(chunk: NDArray[Any]) -> _Encoded:
         if chunk.dtype == np.uint8:
@@ -115,7 +118,7 @@ def _encoded(
             return chunk.size // block_bytes * block_values, np.ascontiguousarray(chunk), Energy()
         if not np.isfinite(chunk).all():
             raise ModelError(f"the weights for {tensor.name} hold NaN or infinite values")
-        return chunk.size, *encode(chunk, kind)
+        return chunk.size, *encode(chunk, kind, importance)
 
     running: deque[Future[_Encoded]] = deque()
     for chunk in tensor.chunks():

@@ -41,7 +41,7 @@ def convert(checkpoint: Checkpoint) -> Conversion | None:
     checkpoint = checkpoint.with_defaults(rms_norm_eps=1e-6, **DEFAULTS.get(architecture, {}))
     checkpoint.require("hidden_act", "silu", "swish")
     checkpoint.require("dual_chunk_attention_config")
-    names, metadata, transforms = dict(NAMES), {}, {}
+    names, metadata, transforms = dict(NAMES), dict[str, Any](), dict[str, Any]()
     if architecture.endswith("moe"):
         size = checkpoint.get("moe_intermediate_size", int)
         checkpoint = checkpoint.with_defaults(intermediate_size=size)
@@ -109,7 +109,8 @@ def _hybrid_names(keys: int, heads: int, key_size: int, size: int) -> dict[str, 
         raise ModelError(f"{heads} value heads of {size} cannot share {keys} keys of {key_size}")
 
     def in_turns(each: int) -> list[int]:
-        return list(np.arange(heads * each).reshape(keys, -1, each).swapaxes(0, 1).flat)
+        order = np.arange(heads * each).reshape(keys, -1, each).swapaxes(0, 1)
+        return [int(row) for row in order.ravel()]
 
     before = 2 * keys * key_size
     values, ones = in_turns(size), in_turns(1)
