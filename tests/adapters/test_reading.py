@@ -22,7 +22,7 @@ ADAPTERS = {
     "llama patterns": {
         "target_modules": ["q_proj", "k_proj", "down_proj", "lm_head"],
         "rank_pattern": {"k_proj": 2, r"^model\.layers\.1\.mlp\.down_proj": 6},
-        "alpha_pattern": {"layers.0.self_attn.q_proj": 3, "proj": 100},
+        "alpha_pattern": {"layers.0.self_attn.q_proj": 3, "proj": 100},  # half a name is no match
     },
     "llama layers": {"target_modules": ["q_proj", "up_proj"], "layers_to_transform": [1]},
     "phi3": ALL,
@@ -33,6 +33,7 @@ ADAPTERS = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:.*(alpha_pattern keys|save_embedding_layers)")
 @pytest.mark.parametrize("name", ADAPTERS)
 def test_a_merged_adapter_gives_pefts_logits(name, tmp_path):
     peft, torch = pytest.importorskip("peft"), pytest.importorskip("torch")

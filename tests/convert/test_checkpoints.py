@@ -284,6 +284,29 @@ def test_two_converters_need_a_choice_and_leave_other_models_alone(tmp_path, mon
     assert gguf_contents(converted(folder, arch="b"))[0]["general.architecture"] == "b"
 
 
+def test_a_plugin_may_spell_out_the_names_of_a_language_tower(tmp_path):
+    weights = {f"language_model.{name}": values for name, values in random_weights().items()}
+    folder = write_folder(tmp_path / "model", weights, model_type="cholla")
+    names = {"language_model.lm_head": None}
+    edit_json(folder / "config.json", tie_word_embeddings=True)
+    assert "output.weight" not in gguf_contents(converted(folder, arch=stranger(names=names)))[1]
+
+
+@pytest.mark.parametrize("layers", ["nested", "flat"])
+def test_a_rope_for_each_type_of_layer_is_never_dropped(tmp_path, layers):
+    full = {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e6}
+    spellings = {
+        "nested": {
+            "rope_parameters": {"full_attention": full, "sliding_attention": {"rope_theta": 50.0}}
+        },
+        "flat": {"rope_scaling": full, "rope_local_base_freq": 50.0},
+    }
+    folder = write_folder(tmp_path / "model", model_type="cholla", **spellings[layers])
+    metadata, _ = gguf_contents(converted(folder, arch=stranger(rope_types=["per-layer"])))
+    keys = ("freq_base", "freq_base_swa", "scaling.factor")
+    assert [metadata[f"cholla.rope.{key}"] for key in keys] == [1e6, 50, 8]
+
+
 def test_a_transform_must_keep_the_shape(tmp_path):
     folder = write_folder(tmp_path / "model", model_type="cholla")
     with pytest.raises(PluginError, match=r"transform of output\.weight returned the shape"):

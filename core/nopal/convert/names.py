@@ -37,11 +37,14 @@ class Renamer:
 
     def parts(self, name: str) -> tuple[list[Part], int | None] | None:
         """The tensors that this one goes into, and its place in their stack. None if unknown."""
-        if self._has_towers and _TEXT_TOWER not in name and not name.startswith("lm_head."):
-            return [], None  # it sees or hears, and only text is converted
         if any(fnmatchcase(name, pattern) for pattern in self._ignored):
             return [], None
-        name = name.replace(_TEXT_TOWER, "")
+        if found := self._lookup(name) or self._lookup(name.replace(_TEXT_TOWER, "")):
+            return found
+        # What stands beside a language model sees or hears, and only text is converted.
+        return ([], None) if self._has_towers and _TEXT_TOWER not in name else None
+
+    def _lookup(self, name: str) -> tuple[list[Part], int | None] | None:
         layer, expert, *_ = [*re.findall(r"(?<=\.)\d+(?=\.)", name), "", ""]
         plain = name.replace(f".{layer}.", ".{layer}.", 1)
         stacked = plain.replace(f".{expert}.", ".{expert}.", 1)

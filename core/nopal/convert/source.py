@@ -68,7 +68,7 @@ def gguf_source(file: ModelFile) -> Source:
     metadata = {"general.architecture": file.architecture} | {
         key: value
         for key, value in file.metadata.items()
-        if not key.startswith("split.") and key != "general.alignment"
+        if not key.startswith(("split.", "quantize.")) and key != "general.alignment"
     }
     return Source(metadata, tensors, sum(tensor.nbytes for tensor in file.tensors.values()))
 
