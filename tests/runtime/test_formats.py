@@ -49,6 +49,8 @@ def allows(model, schema, value):
         (A | {"anyOf": [B]}, {"a": 1, "b": 2}, {"c": 1}),
         (A | {"$ref": "#/$defs/b", "$defs": {"b": B}}, {"a": 1, "b": 2}, {"c": 1}),
         ({"anyOf": [A, B]}, {"b": 2}, {"a": 1, "b": 2}),
+        ({"anyOf": [{"not": {}}, SHORT]}, "a", 1),
+        ({"format": "date", "pattern": "^2024"}, "2024-01-02", "2024"),
         ({"const": A}, A, {}),
         (
             {"properties": {"format": SHORT, "next": {"$ref": "#"}}},
@@ -72,6 +74,14 @@ def test_what_a_schema_allows(model, schema, allowed, refused):
     jsonschema.validate(allowed, schema)
     assert allows(model, schema, allowed)
     assert not allows(model, schema, refused)
+
+
+def test_a_small_schema_that_would_grow_huge_is_refused(model):
+    schema = {}
+    for _ in range(9):
+        schema = {"propertyNames": {"enum": list("abcdefghij")}, "additionalProperties": schema}
+    with pytest.raises(nopal.InputError, match="too large"):
+        model.generate("a", response_format=fitting(schema))
 
 
 class Colour(enum.StrEnum):
@@ -171,3 +181,24 @@ def test_no_chain_of_references_and_no_lack_of_memory_ends_the_process(model):
     printed = subprocess.check_output([sys.executable, "-c", APART, model.path], text=True)
     expected = ["ran", "limit", "limit"] * 5 + ["limit"] * (sys.platform == "linux")
     assert printed.splitlines() == expected
+
+
+FORKED = """
+import faulthandler, os, sys, threading, time, nopal
+model = nopal.load(sys.argv[1], threads=1)
+shape = {"type": "grammar", "grammar": 'root ::= "a"'}
+chat = lambda: model.chat([{"role": "user", "content": "Hi"}], response_format=shape)
+first = threading.Thread(target=chat)
+first.start()
+while first.is_alive() and sys.argv[2] not in sys.modules:
+    time.sleep(0)
+if not (child := os.fork()):
+    faulthandler.dump_traceback_later(60, exit=True)
+    os._exit(chat().text != "a")
+sys.exit(bool(os.waitpid(child, 0)[1]))
+"""
+
+
+@pytest.mark.parametrize("module", ["llguidance", "jinja2"])
+def test_a_fork_while_another_thread_imports(model, module):
+    subprocess.run([sys.executable, "-c", FORKED, model.path, module], check=True)

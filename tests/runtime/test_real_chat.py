@@ -1,5 +1,6 @@
 import json
 
+import pydantic
 import pytest
 
 import nopal
@@ -42,6 +43,24 @@ def test_json_and_a_forced_call(model):
     question = user("What is the weather in Oslo?")
     reply = model.chat(question, tools=[WEATHER], tool_choice="required", **GREEDY)
     assert reply.tool_calls[0].arguments == {"city": "Oslo"}
+
+
+def test_extraction_invents_no_keys(model):
+    class Person(pydantic.BaseModel):
+        name: str
+        age: int
+
+    question = user("Ann is 31 and lives in Oslo. Extract.")
+    for seed in range(4):
+        reply = model.chat(question, response_format=Person, seed=seed, max_tokens=60)
+        assert json.loads(reply.text).keys() == {"name", "age"}
+        assert isinstance(reply.parsed, Person)
+
+
+def test_a_message_is_continued(model):
+    begun = {"role": "assistant", "content": "The capital of France is"}
+    messages = [*user("What is the capital of France?"), begun]
+    assert model.chat(messages, continue_final_message=True, **GREEDY).text.startswith(" Paris")
 
 
 def test_like_texts_embed_closer(model):

@@ -11,7 +11,7 @@ from typing import Any
 from nopal.errors import InputError, NopalWarning
 from nopal.sampling.grammar import import_llguidance
 from nopal.sampling.lark import choice_grammar, value_grammar
-from nopal.sampling.schemas import MAX_SCHEMA_CHARACTERS, Schema, read_schema
+from nopal.sampling.schemas import MAX_SCHEMA_CHARACTERS, Schema, check_operators, read_schema
 from nopal.text.tokenizer import checked_text
 
 MAX_GRAMMAR_CHARACTERS = 1 << 16
@@ -56,7 +56,8 @@ def read_format(value: Any) -> Format | None:
     if kind == "text":
         return None
     if kind == "regex":
-        return Format(import_llguidance().LLMatcher.grammar_from_regex(_source(given, "regex")))
+        check_operators(regex := _source(given, "regex"), f"{_NAME}.regex")
+        return Format(import_llguidance().LLMatcher.grammar_from_regex(regex))
     if kind == "choice":
         return _of_choices(given.get("choices"))
     if kind == "grammar":
@@ -90,7 +91,7 @@ def _of_class(model: Any) -> Format:
 
 
 def _parse(parse: Callable[[str], Any], text: str) -> Any:
-    """A class's validators may ask for more than its schema says. The text is not lost by that."""
+    """A validator may ask for more than the schema, or the text be a malformed tool call."""
     try:
         return parse(text)
     except (ValueError, RecursionError) as error:
@@ -132,6 +133,7 @@ def _of_grammar(text: str, syntax: Any) -> Format:
     elif found := _DIRECTIVE.search(text):
         raise InputError(f"{_NAME}: %{found[1]} is not supported in a grammar")
     _count(len(re.findall(r"(?m)^[ \t]*[?!]?[\w-]+[^\n:\"/]{0,80}[:\[]", text)))
+    check_operators(text, f"{_NAME}.grammar")
     return Format(json.dumps({"grammars": [{"lark_grammar": text}]}))
 
 

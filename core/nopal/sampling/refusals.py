@@ -22,9 +22,16 @@ def reason(error: str, *, lines: bool = False) -> str:
     """`lines` keeps the line number, for a grammar that the caller wrote."""
     if _LIMIT.search(text := " ".join(_NOISE.sub("", error).split())):
         return "it is too large or too ambiguous"
+    if "NoExtension" in text:
+        return "nothing can fit it"
     if "Unimplemented keys" in text:
         return "it is not supported"
-    return re.sub(r"^(?:at )?(\d+)\(\d+\): ", r"line \1: " if lines else "", text)[:300]
+    return re.sub(r"^(?:at )?(\d+)\(\d+\): ", r"line \1: " if lines else "", _shortened(text))
+
+
+def _shortened(text: str) -> str:
+    """The cause comes last, after the source that it quotes."""
+    return text if len(text) <= 300 else f"{text[:100]} ... {text[-200:]}"
 
 
 def blame(schema: Schema, whole: str, refusal: Callable[[Schema], str]) -> str | None:

@@ -12,6 +12,9 @@ from nopal.errors import InputError
 from nopal.sampling.references import check_depth, resolve
 
 MAX_SCHEMA_CHARACTERS = 1 << 20
+# llguidance recurses on these, or takes a time that grows with their square.
+MAX_PROPERTIES = 2000
+MAX_OPERATORS = 1000
 MAX_BOUND = 9 * 10**18  # llguidance counts in int64, by way of a double
 
 Schema = dict[str, Any]
@@ -23,7 +26,18 @@ CHILDREN = (
 )
 _COUNTS = [end + what for end in ("min", "max") for what in ("Length", "Items", "Properties")]
 _OF_OTHERS = ("additionalProperties", "patternProperties", "unevaluatedProperties")
-_FORMATS = ("date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid")
+_FORMATS = (
+    "date-time",
+    "time",
+    "date",
+    "duration",
+    "email",
+    "hostname",
+    "ipv4",
+    "ipv6",
+    "uuid",
+    "uri",
+)
 _LOOKS_AROUND = re.compile(r"\(\?<?[=!]")
 _DECIMAL = "^(?!^[-+.]*$)"  # how pydantic's pattern for a Decimal starts
 # llguidance's own formats allow February 30, the year 0 and a 60th second, which parsers refuse.
@@ -38,20 +52,48 @@ _PATTERNS = {"date": _DATE, "time": _TIME, "date-time": f"{_DATE}T{_TIME}"} | {
 }
 
 
+class _Growth:
+    """Bounds the work of spelling a schema out, which references can multiply."""
+
+    def __init__(self, name: str) -> None:
+        self._name, self._left = name, 2 * MAX_SCHEMA_CHARACTERS
+
+    def add(self, size: int) -> None:
+        self._left -= size
+        if self._left < 0:
+            raise InputError(f"{self._name}: the schema is too large once it is spelt out")
+
+
 def read_schema(given: Any, name: str, *, validated: bool = False) -> Schema:
     """`validated` says that a class will read the reply, and so makes its sets unique."""
     schema = _plain(given, name)
     check_depth(schema, name)
     nodes = [node for _, node in subschemas(schema)]
+    growth = _Growth(name)
+    for node in reversed(nodes):  # the inner first, so that what is repeated has its full size
+        _names(node, schema, growth)
     for node in nodes:
         _numbers(node)
         _strings(node)
         _alternatives(node, schema)
-        _names(node, schema)
         if validated or node.get("uniqueItems") is False:
             node.pop("uniqueItems", None)
-    _close(nodes, schema)
+    _close(nodes, schema, growth)
+    for place, node in subschemas(schema):
+        count = max(len(_of(node, "properties", dict)), len(_of(node, "required", list)))
+        if count > MAX_PROPERTIES:
+            raise InputError(
+                f"{name}: there are {count} properties at {place}; the limit is {MAX_PROPERTIES}"
+            )
+        for pattern in (_of(node, "pattern", str), *_of(node, "patternProperties", dict)):
+            check_operators(pattern, f"{name}: the pattern at {place}")
     return schema
+
+
+def check_operators(text: str, name: str) -> None:
+    """Count the groups and repetitions of a regex or a grammar."""
+    if (count := sum(map(re.sub(r"\\.", "", text).count, "([?*+{"))) > MAX_OPERATORS:
+        raise InputError(f"{name} has {count} groups and repetitions; the limit is {MAX_OPERATORS}")
 
 
 def subschemas(schema: Schema) -> Iterator[tuple[str, Schema]]:
@@ -94,6 +136,8 @@ def _numbers(node: Schema) -> None:
     for key in _COUNTS:
         if isinstance(value := node.get(key), float) and value.is_integer():
             node[key] = int(value)
+        if key.startswith("max") and isinstance(value, int | float) and value >= 1 << 31:
+            del node[key]  # no reply is that long
     for end, sign in ("Minimum", -1), ("Maximum", 1):
         for key in end.lower(), f"exclusive{end}":
             if isinstance(value := node.get(key), int | float) and sign * value > MAX_BOUND:
@@ -107,18 +151,20 @@ def _strings(node: Schema) -> None:
     if pattern.startswith(_DECIMAL) and "{" not in pattern:
         node["pattern"] = r"^-?\d+(\.\d+)?$"
     if format in _PATTERNS and "pattern" not in node:
-        node["pattern"] = f"^{_PATTERNS[format]}$"
-    if format in _PATTERNS or format not in (*_FORMATS, "uri"):
+        node["pattern"] = f"^{_PATTERNS[node.pop('format')]}$"
+    if format not in _FORMATS:
         node.pop("format", None)
 
 
 def _alternatives(node: Schema, root: Schema) -> None:
-    def is_decimal(branch: Any) -> bool:
-        return isinstance(branch, dict) and _of(branch, "pattern", str).startswith(_DECIMAL)
+    def is_needless(branch: Any) -> bool:
+        """pydantic's Decimal as a string, beside the number; zod's `undefined`."""
+        decimal = isinstance(branch, dict) and _of(branch, "pattern", str).startswith(_DECIMAL)
+        return decimal or branch == {"not": {}}
 
     branches = _of(node, "anyOf", list)
-    if any(map(is_decimal, branches)) and not all(map(is_decimal, branches)):
-        node["anyOf"] = [branch for branch in branches if not is_decimal(branch)]
+    if any(map(is_needless, branches)) and not all(map(is_needless, branches)):
+        node["anyOf"] = [branch for branch in branches if not is_needless(branch)]
     tag = _of(_of(node, "discriminator", dict), "propertyName", str)
     if tag and "oneOf" in node and "anyOf" not in node:
         node["anyOf"] = node.pop("oneOf")  # the tag tells them apart, once it must be there
@@ -129,7 +175,7 @@ def _alternatives(node: Schema, root: Schema) -> None:
                 branch["required"] = [*required, tag]
 
 
-def _names(node: Schema, root: Schema) -> None:
+def _names(node: Schema, root: Schema, growth: _Growth) -> None:
     """Say what `propertyNames` says of a map, in keywords that llguidance has."""
     names = node.get("propertyNames")
     if isinstance(names, dict) and names.keys() == {"$ref"}:
@@ -140,9 +186,11 @@ def _names(node: Schema, root: Schema) -> None:
     if asks and ("properties" in node or "patternProperties" in node):
         return
     values = node.get("additionalProperties", True)
-    if asks == {"enum"} and len(json.dumps(values)) * len(_of(names, "enum", list)) < 1 << 20:
+    if asks == {"enum"}:
+        growth.add(len(json.dumps(names)) + len(json.dumps(values)) * len(_of(names, "enum", list)))
         node["properties"] = dict.fromkeys(map(str, _of(names, "enum", list)), values)
     elif asks == {"pattern"}:
+        growth.add(len(_of(names, "pattern", str)))
         node["patternProperties"] = {_of(names, "pattern", str): values}
     elif asks:
         return
@@ -151,7 +199,7 @@ def _names(node: Schema, root: Schema) -> None:
     del node["propertyNames"]
 
 
-def _close(nodes: list[Schema], root: Schema) -> None:
+def _close(nodes: list[Schema], root: Schema, growth: _Growth) -> None:
     """Let an object that lists properties, and says nothing of others, have only those.
 
     Where several schemas describe one object, each must allow the properties of the rest, so
@@ -168,6 +216,8 @@ def _close(nodes: list[Schema], root: Schema) -> None:
             closing.append((node, [node]))
         else:
             members = _members(node, root)
+            lists = (v for m in members for v in m.values() if isinstance(v, dict | list))
+            growth.add(len(members) + 8 * sum(map(len, lists)))
             shared.update(map(id, members[1:]))
             closing.append((node, members))
     for node, members in closing:
