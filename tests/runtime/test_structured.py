@@ -100,7 +100,7 @@ def test_what_fits_is_left_as_the_model_wrote_it(plain, shape, text):
         ({"type": "choice", "choices": "ab"}, "list of strings"),
         ({"type": "choice", "choices": ["a", ""]}, "empty"),
         ({"type": "grammar", "grammar": "root ::= absent"}, "GBNF.*absent"),
-        ({"type": "grammar", "grammar": "root ::= " + "(" * 9000}, "nested"),
+        ({"type": "grammar", "grammar": "root ::= " + "(" * 900}, "nested"),
         ({"type": "grammar", "grammar": 'start: "a"\nb: absent c:'}, "line 2"),
         ({"type": "grammar", "grammar": 'start: %json {"type": "null"}'}, "%json"),
         ({"type": "grammar", "grammar": "".join(f"A{n}: A{n + 1}\n" for n in range(501))}, "limit"),

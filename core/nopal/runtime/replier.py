@@ -1,7 +1,7 @@
 """`chat` and `generate`, as a model and a session both have them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from time import perf_counter
@@ -158,13 +158,13 @@ def _fitted(
     room: int,
     max_tokens: int,
 ) -> tuple[list[int], int]:
-    encode: Callable[[Sequence[Message]], list[int]]
     encode = partial(prompter.chat_prompt, tools=tools, **writing)
     try:
         return fit_turns(messages, encode, room, max_tokens)
     except ContextError:  # far too long: count it all only if the turns that must stay are not
         last = max((n for n, turn in enumerate(messages) if turn["role"] == "user"), default=0)
-        encode([t for n, t in enumerate(messages) if n >= last or t["role"] in SYSTEM_ROLES])
+        kept = [t for n, t in enumerate(messages) if n >= last or t["role"] in SYSTEM_ROLES]
+        prompter.chat_prompt(kept, tools, **writing)
     return fit_turns(
         messages, partial(prompter.chat_tokens, tools=tools, **writing), room, max_tokens
     )

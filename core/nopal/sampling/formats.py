@@ -11,10 +11,9 @@ from typing import Any
 from nopal.errors import InputError, NopalWarning
 from nopal.sampling.grammar import import_llguidance
 from nopal.sampling.lark import choice_grammar, value_grammar
-from nopal.sampling.schemas import MAX_SCHEMA_CHARACTERS, Schema, check_operators, read_schema
+from nopal.sampling.schemas import MAX_SCHEMA_CHARACTERS, Schema, check_grammar, read_schema
 from nopal.text.tokenizer import checked_text
 
-MAX_GRAMMAR_CHARACTERS = 1 << 16
 MAX_RULES = 500
 _NAME = "response_format"
 _WRAPPER_KEYS = {"name", "description", "strict", "schema"}
@@ -56,8 +55,7 @@ def read_format(value: Any) -> Format | None:
     if kind == "text":
         return None
     if kind == "regex":
-        check_operators(regex := _source(given, "regex"), f"{_NAME}.regex")
-        return Format(import_llguidance().LLMatcher.grammar_from_regex(regex))
+        return Format(import_llguidance().LLMatcher.grammar_from_regex(_source(given, "regex")))
     if kind == "choice":
         return _of_choices(given.get("choices"))
     if kind == "grammar":
@@ -112,8 +110,7 @@ def _of_choices(choices: Any) -> Format:
 
 def _source(given: Mapping[str, Any], key: str) -> str:
     text = checked_text(f"{_NAME}.{key}", given.get(key))
-    if len(text) > MAX_GRAMMAR_CHARACTERS:
-        raise InputError(f"{_NAME}.{key} is over {MAX_GRAMMAR_CHARACTERS} characters")
+    check_grammar(text, f"{_NAME}.{key}")
     return text
 
 
@@ -133,7 +130,6 @@ def _of_grammar(text: str, syntax: Any) -> Format:
     elif found := _DIRECTIVE.search(text):
         raise InputError(f"{_NAME}: %{found[1]} is not supported in a grammar")
     _count(len(re.findall(r"(?m)^[ \t]*[?!]?[\w-]+[^\n:\"/]{0,80}[:\[]", text)))
-    check_operators(text, f"{_NAME}.grammar")
     return Format(json.dumps({"grammars": [{"lark_grammar": text}]}))
 
 

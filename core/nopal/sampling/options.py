@@ -114,7 +114,6 @@ class ReplySettings:
         )
 
 
-Settings = ReplySettings
 NUMBERS: dict[str, Number] = {
     name: hint.__metadata__[0]
     for name, hint in ReplySettings.__annotations__.items()

@@ -14,6 +14,8 @@ from nopal.sampling.references import check_depth, resolve
 MAX_SCHEMA_CHARACTERS = 1 << 20
 # llguidance recurses on these, or takes a time that grows with their square.
 MAX_PROPERTIES = 2000
+MAX_ALL_PROPERTIES = 10_000
+MAX_GRAMMAR_CHARACTERS = 1 << 16
 MAX_OPERATORS = 1000
 MAX_BOUND = 9 * 10**18  # llguidance counts in int64, by way of a double
 
@@ -79,19 +81,30 @@ def read_schema(given: Any, name: str, *, validated: bool = False) -> Schema:
         if validated or node.get("uniqueItems") is False:
             node.pop("uniqueItems", None)
     _close(nodes, schema, growth)
-    for place, node in subschemas(schema):
-        count = max(len(_of(node, "properties", dict)), len(_of(node, "required", list)))
-        if count > MAX_PROPERTIES:
-            raise InputError(
-                f"{name}: there are {count} properties at {place}; the limit is {MAX_PROPERTIES}"
-            )
-        for pattern in (_of(node, "pattern", str), *_of(node, "patternProperties", dict)):
-            check_operators(pattern, f"{name}: the pattern at {place}")
+    _check_sizes(schema, name)
     return schema
 
 
-def check_operators(text: str, name: str) -> None:
-    """Count the groups and repetitions of a regex or a grammar."""
+def _check_sizes(schema: Schema, name: str) -> None:
+    total = 0
+    for place, node in subschemas(schema):
+        count = max(len(_of(node, "properties", dict)), len(_of(node, "required", list)))
+        total += count
+        if count > MAX_PROPERTIES or total > MAX_ALL_PROPERTIES:
+            raise InputError(
+                f"{name}: too many properties at {place}; the limit is {MAX_PROPERTIES} in one "
+                f"object and {MAX_ALL_PROPERTIES} in all"
+            )
+        for pattern in (_of(node, "pattern", str), *_of(node, "patternProperties", dict)):
+            check_grammar(pattern, f"{name}: the pattern at {place}")
+
+
+def check_grammar(text: str, name: str) -> None:
+    """Refuse a regex or a grammar that is too large."""
+    if len(text) > MAX_GRAMMAR_CHARACTERS:
+        raise InputError(
+            f"{name} has {len(text)} characters; the limit is {MAX_GRAMMAR_CHARACTERS}"
+        )
     if (count := sum(map(re.sub(r"\\.", "", text).count, "([?*+{"))) > MAX_OPERATORS:
         raise InputError(f"{name} has {count} groups and repetitions; the limit is {MAX_OPERATORS}")
 

@@ -17,7 +17,7 @@ def mark(id: int) -> str:
 
 
 def marked(tokenizer: Tokenizer, spelling: str) -> str:
-    parts = tokenizer._split(spelling)
+    parts = tokenizer._split(spelling) if spelling else []
     return "".join(p if isinstance(p, str) else mark(tokenizer._marker_id(p)) for p in parts)
 
 
