@@ -173,7 +173,7 @@ def _alternatives(node: Schema, root: Schema) -> None:
     def is_needless(branch: Any) -> bool:
         """pydantic's Decimal as a string, beside the number; zod's `undefined`."""
         decimal = isinstance(branch, dict) and _of(branch, "pattern", str).startswith(_DECIMAL)
-        return decimal or branch == {"not": {}}
+        return bool(decimal or branch == {"not": {}})
 
     branches = _of(node, "anyOf", list)
     if any(map(is_needless, branches)) and not all(map(is_needless, branches)):

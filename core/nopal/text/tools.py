@@ -60,13 +60,14 @@ class ToolSyntax:
     ) -> None:
         self._tokenizer = tokenizer
         self._shown: frozenset[int] = frozenset()  # the control tokens that mean something here
-        self._openings: tuple[str, ...] = (self._mark(marker),) if marker else ()
+        opening = self._mark(marker or "")
+        self._openings: tuple[str, ...] = (opening,) if marker else ()
         self._end = self._mark(end_marker or "")
         self._bare = bare or not marker
         self._arguments = arguments
         self._id_length = id_length
         gap = "\n" if end_marker else ""
-        start = "" if self._bare else self._openings[0] + gap
+        start = "" if self._bare else opening + gap
         end = gap + self._end
         again = ", " if array else f"{end}\n{start}"
         start, end = (start + "[", "]" + end) if array else (start, end)
