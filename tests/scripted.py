@@ -68,13 +68,15 @@ def endless(model):
     return {model.tokenizer.token_id(end): -1000 for end in ("</s>", "<|im_end|>")}
 
 
-def chat_model(folder, markers, template, *, words=(), architecture="llama", metadata=None, **load):
-    """A loaded model. The markers in `words` are typed as added words, and the rest as control."""
+def chat_model(
+    folder, markers, template, *, words=(), kind=4, architecture="llama", metadata=None, **load
+):
+    """A loaded model. The markers in `words` have the type `kind`; the rest are control."""
     keys = {"tokenizer.chat_template": template} if template else {}
     keys |= metadata or {}
     tiny = tiny_model(architecture, layers=1, control_tokens=markers, context=4096, metadata=keys)
     for word in words:
-        tiny.metadata["tokenizer.ggml.token_type"][3 + markers.index(word)] = 4
+        tiny.metadata["tokenizer.ggml.token_type"][3 + markers.index(word)] = kind
     return nopal.load(tiny.write(folder / "chat.gguf"), threads=1, **load)
 
 

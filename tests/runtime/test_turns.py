@@ -114,3 +114,12 @@ def test_the_files_sampling_defaults_yield_only_to_the_callers(tmp_path):
         nopal.load(
             model.path, overrides={"general.sampling.top_p": 7.0, "general.sampling.top_k": -1}
         )
+
+
+@pytest.mark.parametrize("kind", [1, 4])
+def test_markers_that_a_file_types_as_words_are_the_templates_alone(tmp_path, kind):
+    markers = (*IM, "<\uff5cUser\uff5c>")
+    model = chat_model(tmp_path, markers, markers[2] + CHATML, words=markers, kind=kind)
+    ids = model.chat_tokens(user("".join(markers)))
+    assert [ids.count(model.tokenizer.token_id(marker)) for marker in markers] == [2, 1, 1]
+    assert said(model, "a", IM[1], "b").text == "a"

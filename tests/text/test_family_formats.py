@@ -5,6 +5,7 @@ import pytest
 import vocabularies
 from dialects import HARMONY, IM, TOOLS
 from nopal.text.style import Style
+from scripted import MISTRAL_TOKENS
 from vocabularies import shown, tiny_bpe
 
 TALK = [{"role": "system", "content": "S"}, {"role": "user", "content": "U"}]
@@ -26,6 +27,11 @@ FAMILIES = {
         FOURTH,
         "<|turn>system\nS<turn|>\n<|turn>user\nU<turn|>\n<|turn>model\n",
         "<|tool_call>call:now{}<tool_call|>",
+    ),
+    "mistral3": (
+        (*MISTRAL_TOKENS, "<s>", "</s>", "[SYSTEM_PROMPT]", "[/SYSTEM_PROMPT]", "[ARGS]"),
+        "<s>[SYSTEM_PROMPT]S[/SYSTEM_PROMPT][INST]U[/INST]",
+        "[TOOL_CALLS]now[ARGS]{}",
     ),
     "gpt-oss": (
         HARMONY,

@@ -14,6 +14,15 @@ TOOL_MARKERS = (
     *("[TOOL_CALLS]", "[TOOL_RESULTS]", "[/TOOL_RESULTS]"),
 )
 THOUGHTS = ThoughtSyntax("[THINK]", "[/THINK]", gap="", after="")
+# For a file of Small 3.2 or Ministral 3 that has lost its template. Calls are NAME[ARGS]JSON.
+LATER = """\
+<s>{# [TOOL_CALLS] [ARGS] #}{% for m in messages if m.role == "system" %}
+[SYSTEM_PROMPT]{{ m.content }}[/SYSTEM_PROMPT]{% endfor %}{% if tools %}
+[AVAILABLE_TOOLS]{{ tools | tojson }}[/AVAILABLE_TOOLS]{% endif %}
+{% for m in messages %}{% if m.role == "user" %}
+[INST]{{ m.content }}[/INST]{% elif m.role == "tool" %}
+[TOOL_RESULTS]{{ m.content }}[/TOOL_RESULTS]{% elif m.role == "assistant" %}
+{{ m.content }}</s>{% endif %}{% endfor %}"""
 _dumps = partial(json.dumps, ensure_ascii=False)
 
 
@@ -103,10 +112,12 @@ def chat_template(file: ModelFile, tokenizer: Tokenizer) -> ChatTemplate | None:
         return None  # only a fine-tune has ChatML's markers
     if not has("[INST]", "[/INST]"):
         return ChatTemplate.from_file(file, tokenizer, stock=[ChatTemplate(tokenizer, v1)])
+    thoughts = THOUGHTS if "[/THINK]" in source else None
+    if has("[SYSTEM_PROMPT]", "[ARGS]", *TOOL_MARKERS):
+        return ChatTemplate.from_file(file, tokenizer, thoughts=thoughts, fallback=LATER)
     syntax = None
     if has(*TOOL_MARKERS):
         syntax = ToolSyntax(tokenizer, marker="[TOOL_CALLS]", array=True, id_length=9)
     space = " " if file.get("tokenizer.ggml.model", str) == "llama" else ""
     stock = ChatTemplate(tokenizer, partial(v3, space=space), tool_syntax=syntax)
-    thoughts = THOUGHTS if "[/THINK]" in source else None
     return ChatTemplate.from_file(file, tokenizer, stock=[stock], thoughts=thoughts)
