@@ -159,6 +159,12 @@ def test_other_fine_files_are_sources_and_coarse_ones_are_not(sources, tmp_path,
         convert_gguf(fine, fine, "Q6_K", force=True)
 
 
+def test_a_coarse_file_on_the_hub_is_refused_before_it_is_fetched(tmp_path, monkeypatch):
+    monkeypatch.setattr("nopal.sources.resolve", None)
+    result = CliRunner().invoke(convert, ["me/model:Q4_K_M", str(tmp_path / "out.gguf")])
+    assert "already quantized" in str(result.exception)
+
+
 def test_eight_experts_keep_their_attention_finer_and_routers_stay_exact():
     roles = ("attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate_inp")
     shapes = {f"blk.0.{role}.weight": (256, 256) for role in roles}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections import Counter
 from collections.abc import Iterator
 from functools import partial
@@ -18,6 +19,7 @@ from nopal.cli.progress import progress_bars
 from nopal.cli.terminal import printable
 from nopal.convert import atomic
 from nopal.convert.folder import SNR_FLOOR, TYPES, default_floor
+from nopal.errors import ModelError
 from nopal.sizes import size_text
 from nopal.sources.names import Name, identify
 
@@ -25,6 +27,7 @@ if TYPE_CHECKING:
     from nopal.convert.quality import Report
 
 WORST_SHOWN = 5
+FINE = re.compile("FP?16|FP?32|Q8_0", re.IGNORECASE)
 
 
 @click.command()
@@ -73,6 +76,11 @@ def convert(
     real("--snr-floor", snr_floor, 0)
     atomic.check_writable(output, replace=force)  # before a long download, not after
     named = identify(source)
+    if isinstance(named, Name) and named.quant and not FINE.search(named.quant):
+        raise ModelError(
+            f"{named} names a GGUF that is already quantized; name the model's F16, BF16 or Q8_0 "
+            "file, or the repo of its safetensors"
+        )
     with progress_bars() as progress:
         if named.quant if isinstance(named, Name) else not named.is_dir():
             run = partial(convert_gguf, sources.resolve(source, progress=progress))
