@@ -166,7 +166,8 @@ def save(folder, family, rng):
 @pytest.mark.parametrize(
     ("family", "seed"),
     [(spaced, seed) for seed in range(60)]
-    + [(family, seed) for family in (byte_level, bert, unigram) for seed in range(12)],
+    + [(family, seed) for family in (byte_level, bert, unigram) for seed in range(12)]
+    + [(byte_level, 100), (byte_level, 122)],  # a single_word token where merges are ignored
 )
 def test_ids_are_those_of_transformers(tmp_path, family, seed):
     rng = random.Random(seed)

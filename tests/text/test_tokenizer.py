@@ -3,10 +3,12 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from click.testing import CliRunner
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import vocabularies
+from nopal.cli.tokenize import tokenize
 from nopal.errors import InputError, ModelError, PluginError
 from nopal.files import ModelFile
 from nopal.plugin.text import PreTokenizer, Tokenizer
@@ -121,6 +123,12 @@ def test_word_pieces_are_enclosed_as_the_file_says(build):
     assert tokenizer.decode([2, 4, 5, 6, 3]) == "playing cafe"
     cased = build(tiny_word_pieces(**{"normalizer.lowercase": False}))[0]
     assert cased.encode("Café cafe CAFE") == [2, 7, 6, 1, 3]
+
+
+@pytest.mark.parametrize(("flags", "ids"), [([], "2 4 3"), (["--no-eos"], "2 4")])
+def test_the_command_can_leave_out_the_end_token(write, flags, ids):
+    arguments = [str(write(tiny_word_pieces())), "play", "--ids", *flags]
+    assert CliRunner().invoke(tokenize, arguments).output == f"{ids}\n"
 
 
 def test_phi3_drops_whitespace_after_its_markers(build):

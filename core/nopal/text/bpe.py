@@ -18,14 +18,14 @@ MAX_MERGES = 1_000_000
 _MISSING = "no such token"  # spaces are respelt before the library sees them, so no text is this
 # Text is encoded with tables of its own until they have cost a fraction of the whole table.
 _TOKENS_A_CHAR = 16
-_CHARS_A_TABLE = 16
+_MOST_TABLES = 32
 
 
 class BytePairs(Encoder):
     """The whole table of merges takes up to seconds to build, so the first texts go without it.
 
     Merges only ever make substrings of a text, so a table of those gives the same ids.
-    `also` are added tokens that merges may make too.
+    `also` are added tokens that a text can hold without their being found as such.
     """
 
     def __init__(
@@ -38,13 +38,13 @@ class BytePairs(Encoder):
             as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
             self._splitter = pre_tokenizers.Sequence([*map(_splitter, pre.patterns), as_bytes])
             self.normalizer = getattr(normalizers, pre.normalize)() if pre.normalize else None
-        self._also = {vocabulary.tokens[id]: id for id in also if vocabulary.merges is not None}
+        self._also = _made_by_merges(vocabulary, also)
         self._missing = len(vocabulary.tokens)
         self._spare = {} if pre else vocabulary.of_type(BYTE)
         self._spare[_MISSING] = self._missing
         self._has_scores = _has_scores(vocabulary)
         self._allowance = len(vocabulary.tokens) // _TOKENS_A_CHAR
-        self._ranks: dict[str, int] | None = None
+        self._table_cost = self._allowance // _MOST_TABLES + 1
         self._whole: Any = None
 
     def encode(self, text: str, enough: int) -> list[int]:
@@ -59,12 +59,11 @@ class BytePairs(Encoder):
             with building:
                 if self._whole is None:
                     words = self._vocabulary.of_type(NORMAL) | self._also
-                    self._ranks = None
                     self._whole = self._library(words, self._all_merges(words))
         return self._whole
 
     def _library_for(self, text: str) -> Any:
-        self._allowance -= len(text) + _CHARS_A_TABLE
+        self._allowance -= len(text) + self._table_cost
         if self._allowance < 0 or self._whole is not None:
             return self.whole()
         words = self._words_in(text)
@@ -86,14 +85,11 @@ class BytePairs(Encoder):
         }
 
     def _merges_among(self, words: dict[str, int]) -> Iterable[tuple[str, str]]:
-        merges, ranks = self._vocabulary.merges, self._ranks
+        merges = self._vocabulary.merges
         if merges is None:
             return self._by_score(words)
-        if ranks is None:
-            ranks = self._ranks = dict(zip(merges, range(len(merges)), strict=True))
-        splits = (pair for word in words for pair in self._splits(word, words))
-        ranked = ((ranks.get(" ".join(pair)), pair) for pair in splits)
-        return [pair for _, pair in sorted(entry for entry in ranked if entry[0] is not None)]
+        splits = {" ".join(pair): pair for word in words for pair in self._splits(word, words)}
+        return map(splits.__getitem__, filter(splits.__contains__, merges))
 
     def _all_merges(self, words: dict[str, int]) -> Iterator[tuple[str, str]]:
         """The merges among `words`, best first. They share its strings, to save memory."""
@@ -160,6 +156,14 @@ class BytePairs(Encoder):
         raise InputError(
             f"the model's vocabulary cannot spell {char!r} (U+{ord(char):04X}); remove it"
         )
+
+
+def _made_by_merges(vocabulary: Vocabulary, ids: Iterable[int]) -> dict[str, int]:
+    words = {vocabulary.tokens[id]: id for id in ids}
+    if not words or vocabulary.merges is None:
+        return {}
+    made = words.keys() & (merge.replace(" ", "") for merge in vocabulary.merges)
+    return {word: id for word, id in words.items() if len(word) == 1 or word in made}
 
 
 def _has_scores(vocabulary: Vocabulary) -> bool:
