@@ -23,9 +23,10 @@ class WordPieces(Encoder):
             word[1:] if word[0] == SPACE != word else f"##{word}": id
             for word, id in vocabulary.of_type(NORMAL).items()
         }
+        words[_UNKNOWN] = vocabulary.unknown
         self._whole = tokenizers.Tokenizer(
             models.WordPiece(
-                words | {_UNKNOWN: vocabulary.unknown},
+                words,
                 unk_token=_UNKNOWN,
                 max_input_chars_per_word=MAX_WORD_CHARS,
             )
