@@ -19,7 +19,7 @@ from quality import WINDOW, log_softmax, mean_kl, ours
 import nopal
 from nopal.convert.folder import K_MIXES
 from nopal.convert.pipeline import convert_gguf
-from nopal.engine.machine import default_threads
+from nopal.engine.system import default_threads
 
 
 def by_llama_cpp(source: Path, out: Path, mix: str, threads: int) -> None:

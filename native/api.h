@@ -22,7 +22,7 @@ enum {
 enum {
     NP_F32 = 0, NP_F16 = 1, NP_Q4_0 = 2, NP_Q4_1 = 3, NP_Q5_0 = 6, NP_Q5_1 = 7, NP_Q8_0 = 8,
     NP_Q2_K = 10, NP_Q3_K = 11, NP_Q4_K = 12, NP_Q5_K = 13, NP_Q6_K = 14, NP_IQ4_NL = 20,
-    NP_IQ4_XS = 23, NP_BF16 = 30
+    NP_IQ4_XS = 23, NP_BF16 = 30, NP_MXFP4 = 39
 };
 
 /* ---- Kernel sets, best first ---- */
@@ -37,6 +37,7 @@ const char *np_kernels_name(const np_kernels *kernels);
 /* Zeroed, 64-byte aligned, and with a guard page at either end. NULL on failure. */
 void *np_allocate(size_t bytes);
 void np_release(void *memory, size_t bytes);
+void np_touch(uint8_t *memory, size_t bytes); /* so that the system counts new memory as used */
 
 typedef struct np_pool np_pool;
 
@@ -54,99 +55,188 @@ void np_pack(int type, const uint8_t *source, int rows, int columns, uint8_t *pa
 /* ---- Programs ---- */
 
 enum {
-    NP_EMBED, NP_LINEAR, NP_RMS_NORM, NP_ANGLES, NP_ROTATE, NP_ATTEND, NP_ACTIVATE, NP_ADD,
-    NP_MUL, NP_SCALE, NP_CUSTOM
+    NP_EMBED, NP_CONSTANT, NP_POSITION, NP_LINEAR, NP_NORM, NP_ANGLES, NP_ROTATE, NP_ATTEND, NP_CONV,
+    NP_SCAN, NP_GATHER, NP_SLICE, NP_CONCAT, NP_ACTIVATE, NP_ADD, NP_MUL, NP_DIVIDE, NP_SCALE, NP_CLAMP,
+    NP_SOFTMAX, NP_SUM, NP_TOP_K, NP_TAKE, NP_WEIGHTED_SUM, NP_CUSTOM
 };
-enum { NP_IDENTITY, NP_SILU, NP_GELU, NP_GELU_TANH, NP_RELU, NP_TANH, NP_SIGMOID };
+enum {
+    NP_IDENTITY, NP_SILU, NP_GELU, NP_GELU_TANH, NP_RELU, NP_TANH, NP_SIGMOID, NP_SOFTPLUS, NP_EXP,
+    NP_LOG, NP_FLOOR
+};
+enum {
+    NP_MATRICES = 4, /* in one LINEAR */
+    NP_STREAMS = 4,  /* the most panels that a thread reads together */
+    NP_FEW = 12      /* up to this many tokens, a product is bound by memory as much as by arithmetic */
+};
 
-/* A value's rows in the workspace. A tail value has rows only for the wanted tokens. */
+/* A value's rows in the workspace: one for each of the step's tokens, or only for the wanted ones. */
 typedef struct {
     size_t offset; /* in floats, for each row */
     int32_t width; /* 0 for no value */
-    int32_t tail;
+    int32_t wanted;
 } np_slot;
 
+/* A way to read weights. It changes no bit of a result. */
 typedef struct {
-    const uint8_t *panels;
-    const float *bias; /* or NULL */
+    int32_t streams;   /* 1, 2 or NP_STREAMS */
+    int32_t near, far; /* bytes ahead to prefetch into the first and the second cache; 0 for not at all */
+} np_reading;
+
+typedef struct {
+    const uint8_t *panels; /* of a stack, each matrix's in turn */
+    const float *bias;     /* or NULL */
     int32_t type, rows;
+    int32_t number;        /* its place in an adapter's table */
     np_slot out;
 } np_matrix;
 
-/* One stage.
- *
- * LINEAR multiplies in[0], normalized first if there is a `norm`, by each matrix. With a
- * `function`, there are two and out = function(first) * second; otherwise each has its own `out`.
- * in[1], if present, is added to the result.
- * ANGLES makes the cosines and then the sines that ROTATE takes as in[1].
- * ATTEND takes q, k and v, and with angles as in[3] it rotates q and k itself.
- */
+/* What an adapter adds to one matrix's product: scale * b @ a @ x. */
 typedef struct {
-    int32_t kind;
-    int32_t tail; /* only the wanted tokens need this op's result */
-    np_slot in[4], out;
-    np_matrix matrices[3];
-    int32_t matrix_count;
-    int32_t function;
-    const float *norm;
-    int32_t norm_width;
+    const uint16_t *a; /* f16 rows, each padded with zeros to a multiple of 32 */
+    const uint8_t *b;  /* f16 panels */
+    int32_t rank;      /* 0 for a matrix that it leaves alone */
+    float scale;
+} np_lora;
+
+typedef struct {
+    const float *weight, *bias; /* either may be NULL */
+    int32_t size;               /* of each run that is normalized by itself; 0 for no norm */
+    int32_t centre;
     float eps;
-    float factor; /* SCALE's factor, ANGLES' magnitude, ATTEND's scale */
+} np_norm;
+
+/* Multiplies in[0], after the norm, by each matrix, each into its own `out`. A `function` is applied
+ * to the first product, and the second, if any, multiplies the result. That is scaled by `factor`,
+ * and in[1], if present, is added.
+ * With `experts`, each matrix is a stack, and in[2] holds each row's choices. */
+typedef struct {
+    np_matrix matrices[NP_MATRICES];
+    int32_t count, columns, function, experts;
+    float factor;
+    np_norm norm;
+    np_reading readings[2]; /* for one token, and for a few */
+} np_linear;
+
+/* Makes the cosines and then the sines that ROTATE takes as in[1]. */
+typedef struct {
     const float *frequencies, *long_frequencies;
     int32_t long_after;
-    int32_t halves; /* RoPE pairs are (i, i + width / 2) */
-    int32_t head_size, window;
-    float softcap;
-    size_t cache_offset; /* of this op's keys and values in each page */
-    nopal_op *custom;    /* NULL for one that Python runs */
+    float magnitude;
+} np_angles;
+
+typedef struct {
+    int32_t head_size;
+    int32_t halves; /* pairs are (i, i + width / 2) */
+} np_rotate;
+
+/* Takes q, k and v; or q alone, to read what an earlier op stored. With angles as in[3], it rotates
+ * q and k itself. Unless it is causal, each segment is a whole text, and nothing is cached. */
+typedef struct {
+    np_rotate heads;
+    int32_t kv_heads, kv_type, window, causal;
+    float scale, softcap;
+    const float *sinks; /* or NULL */
+    int32_t table;      /* which of a segment's page tables */
+    size_t offset;      /* of the keys and values in each of those pages */
+} np_attend;
+
+typedef struct {
+    const float *weights; /* [tap][column] */
+    int32_t taps, function;
+    size_t offset;        /* in a segment's state */
+} np_conv;
+
+/* Takes q, k, v, the logarithm of the decay and, for the delta rule, beta. */
+typedef struct {
+    int32_t key_size, value_size;
+    float scale;
+    size_t offset; /* in a segment's state */
+} np_scan;
+
+typedef struct {
+    nopal_op *function; /* NULL for one that Python runs */
     const float *const *constants;
-    const int64_t *constant_sizes;
-    int32_t constant_count;
+    const int64_t *sizes;
+    int32_t count;
+} np_custom;
+
+/* One stage. It computes the rows that `out` has. Its inputs have the same rows, except for GATHER's,
+ * and ATTEND's keys, values and angles, which have every token's. */
+typedef struct {
+    int32_t kind;
+    np_slot in[5], out;
+    union {
+        np_matrix embed;
+        const float *constant;
+        np_linear linear;
+        np_norm norm;
+        np_angles angles;
+        np_rotate rotate;
+        np_attend attend;
+        np_conv conv;
+        np_scan scan;
+        struct { int32_t start, size, period; } slice;
+        struct { int32_t heads; } concat;
+        struct { int32_t function; } activate;
+        struct { float factor; } scale;
+        struct { float low, high; } clamp;
+        np_custom custom;
+    };
 } np_op;
 
 typedef struct {
     const np_kernels *kernels;
     const np_op *ops;
     int32_t op_count;
-    int32_t kv_type;     /* NP_F16 or NP_Q8_0 */
-    size_t floats[2];    /* in each row of the workspace: ordinary values, then tail values */
-    double *seconds;     /* NULL, or each op's total time */
+    size_t floats[2]; /* in the workspace for each token, and for each wanted one */
 } np_program;
+
+/* Consecutive tokens of one sequence. */
+typedef struct {
+    int32_t first, count;         /* among the step's tokens */
+    int32_t first_wanted, wanted; /* among its wanted rows; they are the segment's last tokens */
+    int32_t position;             /* of its first token */
+    int32_t length;               /* of the whole sequence, which picks the RoPE frequencies */
+    uint8_t *const *const *tables;
+    const uint8_t *state;         /* the recurrent state before these tokens */
+    uint8_t *next_state;          /* and where to leave it after them */
+    const np_lora *adapter;       /* or NULL */
+} np_segment;
 
 typedef struct {
     const int32_t *ids;
-    int32_t tokens;
-    int32_t wanted;   /* how many of the last tokens need the outputs */
-    int32_t position; /* of the first token */
-    int32_t length;   /* of the whole sequence, which picks the RoPE frequencies */
-    uint8_t *const *pages;
+    const np_segment *segments;
+    int32_t segment_count, tokens, wanted;
+    int32_t rank;    /* the largest in any segment's adapter */
+    int32_t next;    /* the first op that has not run */
     uint8_t *workspace;
+    double *seconds; /* NULL, or where to add each op's time */
 } np_step;
 
 size_t np_cache_bytes(int kv_type, int kv_heads, int head_size); /* one ATTEND's, in a page */
+size_t np_scan_bytes(int heads, int key_size, int value_size);   /* one SCAN's, in a state */
 size_t np_workspace_bytes(const np_program *program, const np_step *step, int threads);
+size_t np_slot_start(const np_program *program, const np_step *step, const np_slot *slot); /* in floats */
 
-/* Where a value's row for one of the step's tokens is. */
-float *np_row(const np_program *program, const np_step *step, const np_slot *slot, int token);
+/* Zero what one of a table's pages holds from a token on. */
+void np_erase(const np_program *program, int table, uint8_t *page, int first);
 
-/* Run ops from `first`, and return the index of the first that was not run: the end, an op for
- * Python, or the next one after `seconds`, which lets the caller see signals and cancellation. */
-int np_run(const np_program *program, const np_step *step, np_pool *pool, int first, double seconds);
+/* Run ops until the end, an op for Python, or `seconds` have passed, which lets the caller see signals
+ * and cancellation. Any thread may go on from there. */
+void np_run(const np_program *program, np_step *step, np_pool *pool, double seconds);
 
 /* ---- Logits ---- */
 
-/* Copy floats, and return whether all of them are finite. */
-int np_copy_finite(const np_kernels *kernels, const float *from, float *to, size_t count);
+int np_all_finite(const np_kernels *kernels, const float *values, size_t count);
 
 /* The indices of the k largest values, largest first; of equals, the lower index. 1 <= k <= count. */
 void np_top_k(const np_kernels *kernels, const float *values, int count, int k, int32_t *indices);
 
 /* ---- Measurement ---- */
 
-/* Bytes a second, in one pass over some megabytes. Each thread reads `streams` places in turn, and
- * prefetches `look_ahead` bytes ahead in each unless that is 0. */
+/* Bytes a second, in one pass over some megabytes. */
 double np_read_rate(const np_kernels *kernels, np_pool *pool, const uint8_t *memory, size_t bytes,
-                    int streams, size_t look_ahead);
+                    np_reading reading);
 
 #pragma GCC visibility pop
 

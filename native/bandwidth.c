@@ -8,20 +8,21 @@ enum { JOB = 1 << 16 }; /* bytes of each stream */
 typedef struct {
     const np_kernels *kernels;
     const uint8_t *memory;
-    int streams;
-    size_t apart, look_ahead;
-} reading;
+    size_t apart;
+    np_reading reading;
+} pass;
 
 static void read_job(const void *context, int index, int thread) {
-    const reading *r = context;
-    (void)thread, r->kernels->read(r->memory + (size_t)index * JOB, JOB, r->streams, r->apart, r->look_ahead);
+    const pass *r = context;
+    (void)thread, r->kernels->read(r->memory + (size_t)index * JOB, JOB, r->apart, r->reading);
 }
 
 double np_read_rate(const np_kernels *kernels, np_pool *pool, const uint8_t *memory, size_t bytes,
-                    int streams, size_t look_ahead) {
+                    np_reading reading) {
+    int streams = reading.streams;
     size_t jobs = bytes / (size_t)streams / JOB - 1;
     size_t apart = jobs * JOB + 17 * 64; /* or the streams would share the same cache sets */
     double start = np_seconds();
-    np_parallel(pool, (int)jobs, read_job, &(reading){kernels, memory, streams, apart, look_ahead});
+    np_parallel(pool, (int)jobs, read_job, &(pass){.kernels = kernels, .memory = memory, .apart = apart, .reading = reading});
     return (double)(jobs * JOB) * streams / (np_seconds() - start);
 }

@@ -2,7 +2,7 @@
 #include "kernels/kernels.h"
 #include "system.h"
 
-extern const np_kernels np_portable, np_avx2, np_avx512, np_neon, np_dotprod, np_i8mm;
+extern const np_kernels np_portable, np_avx2, np_avxvnni, np_avx512, np_neon, np_dotprod, np_i8mm;
 
 #ifdef __x86_64__
 #include <cpuid.h>
@@ -14,8 +14,18 @@ static inline bool has_avx2(void) {
            __get_cpuid(1, &a, &b, &c, &d) && (c & bit_F16C);
 }
 
+static inline bool has_avxvnni(void) {
+#ifdef NP_EMULATE_VNNI
+    return has_avx2();
+#else
+    unsigned a, b, c, d;
+    return has_avx2() && __get_cpuid_count(7, 0, &a, &b, &c, &d) && a >= 1 &&
+           __get_cpuid_count(7, 1, &a, &b, &c, &d) && (a >> 4 & 1);
+#endif
+}
+
 static inline bool has_avx512(void) {
-#ifdef NP_EMULATE_AVX512
+#ifdef NP_EMULATE_VNNI
     return has_avx2();
 #else
     return has_avx2() && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
@@ -27,6 +37,9 @@ static inline bool has_avx512(void) {
 const np_kernels *np_kernels_at(int index) {
 #ifdef NP_HAS_avx512
     if (has_avx512() && index-- == 0) return &np_avx512;
+#endif
+#ifdef NP_HAS_avxvnni
+    if (has_avxvnni() && index-- == 0) return &np_avxvnni;
 #endif
 #ifdef NP_HAS_avx2
     if (has_avx2() && index-- == 0) return &np_avx2;

@@ -1,89 +1,38 @@
-/* Run a program's ops in order. Those that work on one token's row at a time are here. */
-#include <math.h>
-#include <string.h>
-
-#include "stage.h"
+/* Run a program's ops in order. Each kind of op is in ops/. */
+#include "ops/stage.h"
 #include "system.h"
 
-void np_normalize(const np_stage *stage, const float *x, float *out) {
-    const np_op *op = stage->op;
-    for (int at = 0; at < op->in[0].width; at += op->norm_width)
-        stage->kernels->rms_norm(x + at, op->norm, op->eps, out + at, op->norm_width);
-}
+#define KINDS(X)                                                                                         \
+    X(EMBED, embed) X(CONSTANT, constant) X(POSITION, position) X(LINEAR, linear) X(NORM, norm)          \
+    X(ANGLES, angles) X(ROTATE, rotate) X(ATTEND, attend) X(CONV, conv) X(SCAN, scan) X(GATHER, gather)  \
+    X(SLICE, slice) X(CONCAT, concat) X(ACTIVATE, activate) X(ADD, add) X(MUL, mul) X(DIVIDE, divide)    \
+    X(SCALE, scale) X(CLAMP, clamp) X(SOFTMAX, softmax) X(SUM, sum) X(TOP_K, top_k) X(TAKE, take)        \
+    X(WEIGHTED_SUM, weighted_sum) X(CUSTOM, custom)
 
-void np_rotate_head(const np_stage *stage, const np_slot *angles, int token, const float *x, float *out) {
-    int turned = angles->width;
-    if (turned) stage->kernels->rotate(x, np_at(stage, angles, token), turned / 2, stage->op->halves, out);
-    memcpy(out + turned, x + turned, sizeof(float) * (size_t)(stage->op->head_size - turned));
-}
-
-/* The angle is rounded to f32 before its cosine is taken, as it was in training. */
-static void make_angles(const np_stage *stage, int token, float *out) {
-    const np_op *op = stage->op;
-    bool is_long = op->long_frequencies && stage->step->length > op->long_after;
-    const float *frequencies = is_long ? op->long_frequencies : op->frequencies;
-    int pairs = op->out.width / 2;
-    for (int i = 0; i < pairs; i++) {
-        float angle = (float)(stage->step->position + token) * frequencies[i];
-        out[i] = cosf(angle) * op->factor;
-        out[pairs + i] = sinf(angle) * op->factor;
-    }
-}
-
-static void embed(const np_stage *stage, int token, float *out) {
-    const np_matrix *table = &stage->op->matrices[0];
-    int id = stage->step->ids[token], columns = stage->op->out.width;
-    const uint8_t *panel = table->panels + (size_t)(id / NP_PANEL) * np_panel_bytes(table->type, columns);
-    stage->kernels->read_row(table->type, panel, id % NP_PANEL, columns, out);
-}
-
-static void call_custom(const np_stage *stage, int token, float *out) {
-    const np_op *op = stage->op;
-    const float *inputs[4];
-    int32_t widths[4], count = 0;
-    for (; count < 4 && op->in[count].width; count++) {
-        inputs[count] = np_at(stage, &op->in[count], token);
-        widths[count] = op->in[count].width;
-    }
-    op->custom(&(nopal_row){out, inputs, widths, op->constants, op->constant_sizes, op->out.width,
-                            count, op->constant_count});
-}
+#define DECLARE(KIND, name) extern const np_op_kind np_##name##_op;
+KINDS(DECLARE)
+#define ENTRY(KIND, name) [NP_##KIND] = &np_##name##_op,
+static const np_op_kind *const kinds[] = {KINDS(ENTRY)};
 
 static void run_row(const void *context, int index, int thread) {
     const np_stage *stage = context;
     const np_op *op = stage->op;
-    const np_kernels *kernels = stage->kernels;
-    int token = stage->first + index, width = op->out.width;
-    const float *x = op->in[0].width ? np_at(stage, &op->in[0], token) : NULL;
-    const float *y = op->in[1].width ? np_at(stage, &op->in[1], token) : NULL;
-    float *out = np_at(stage, &op->out, token);
-    (void)thread;
-    switch (op->kind) {
-    case NP_EMBED: embed(stage, token, out); break;
-    case NP_ANGLES: make_angles(stage, token, out); break;
-    case NP_RMS_NORM: np_normalize(stage, x, out); break;
-    case NP_ACTIVATE: kernels->activate(op->function, x, NULL, out, width); break;
-    case NP_ADD: kernels->combine(1, x, 1, y, out, width); break;
-    case NP_MUL: kernels->activate(NP_IDENTITY, x, y, out, width); break;
-    case NP_SCALE: kernels->combine(op->factor, x, 0, NULL, out, width); break;
-    case NP_CUSTOM: call_custom(stage, token, out); break;
-    case NP_ROTATE:
-        for (int at = 0; at < width; at += op->head_size)
-            np_rotate_head(stage, &op->in[1], token, x + at, out + at);
-        break;
-    }
+    kinds[op->kind]->row(&(np_row){
+        .stage = stage, .op = op, .kernels = stage->kernels, .index = index, .width = op->out.width,
+        .x = np_at(stage, &op->in[0], index), .y = np_at(stage, &op->in[1], index),
+        .out = np_at(stage, &op->out, index), .scratch = np_scratch(stage, thread)});
 }
 
 static np_stage stage_of(const np_program *program, const np_step *step, int index) {
     const np_op *op = &program->ops[index];
-    int count = op->tail ? step->wanted : step->tokens;
     return (np_stage){.program = program, .step = step, .op = op, .kernels = program->kernels,
-                      .first = step->tokens - count, .count = count};
+                      .rows = op->out.wanted ? step->wanted : step->tokens};
 }
 
 static np_needs needs_of(const np_stage *stage) {
-    if (stage->op->kind == NP_LINEAR) return np_linear_needs(stage);
-    return stage->op->kind == NP_ATTEND ? np_attention_needs(stage) : (np_needs){0, 0};
+    const np_op_kind *kind = kinds[stage->op->kind];
+    np_needs needs = kind->needs ? kind->needs(stage) : (np_needs){0, 0};
+    return (np_needs){np_aligned(needs.shared), np_aligned(needs.each_thread)};
 }
 
 static size_t values_bytes(const np_program *program, const np_step *step) {
@@ -91,46 +40,55 @@ static size_t values_bytes(const np_program *program, const np_step *step) {
                                        program->floats[1] * (size_t)step->wanted));
 }
 
+static size_t places_bytes(const np_step *step) {
+    return np_aligned(sizeof(np_place) * (size_t)(step->tokens + step->wanted));
+}
+
+/* Every token's place, and then each wanted row's. */
+static void fill_places(const np_step *step, np_place *places) {
+    for (const np_segment *s = step->segments; s < step->segments + step->segment_count; s++) {
+        for (int token = s->first; token < s->first + s->count; token++) places[token] = (np_place){s, token};
+        for (int i = 0; i < s->wanted; i++)
+            places[step->tokens + s->first_wanted + i] = places[s->first + s->count - s->wanted + i];
+    }
+}
+
 size_t np_workspace_bytes(const np_program *program, const np_step *step, int threads) {
     size_t most = 0;
     for (int i = 0; i < program->op_count; i++) {
         np_stage stage = stage_of(program, step, i);
         np_needs needs = needs_of(&stage);
-        size_t bytes = np_aligned(needs.shared) + np_aligned(needs.each_thread) * (size_t)threads;
+        size_t bytes = needs.shared + needs.each_thread * (size_t)threads;
         if (bytes > most) most = bytes;
     }
-    return values_bytes(program, step) + most;
+    return values_bytes(program, step) + places_bytes(step) + most;
 }
 
-float *np_row(const np_program *program, const np_step *step, const np_slot *slot, int token) {
-    return np_at(&(np_stage){.program = program, .step = step}, slot, token);
+size_t np_slot_start(const np_program *program, const np_step *step, const np_slot *slot) {
+    return np_start(program, step, slot);
 }
 
-int np_run(const np_program *program, const np_step *step, np_pool *pool, int first, double seconds) {
+void np_run(const np_program *program, np_step *step, np_pool *pool, double seconds) {
+    np_place *places = (np_place *)(step->workspace + values_bytes(program, step));
     double start = np_seconds(), now = start;
-    int index = first;
-    for (; index < program->op_count && now - start <= seconds; index++) {
-        np_stage stage = stage_of(program, step, index);
+    if (step->next == 0) fill_places(step, places);
+    for (; step->next < program->op_count && now - start <= seconds; step->next++) {
+        np_stage stage = stage_of(program, step, step->next);
         np_needs needs = needs_of(&stage);
         stage.pool = pool;
-        stage.shared = step->workspace + values_bytes(program, step);
-        stage.scratch = stage.shared + np_aligned(needs.shared);
-        stage.scratch_stride = np_aligned(needs.each_thread);
+        stage.places = places + (stage.op->out.wanted ? step->tokens : 0);
+        stage.shared = (uint8_t *)places + places_bytes(step);
+        stage.scratch = stage.shared + needs.shared;
+        stage.scratch_stride = needs.each_thread;
 
-        if (stage.op->kind == NP_ATTEND)
-            np_attention(&stage); /* it fills the cache even when no result is wanted */
-        else if (stage.count == 0)
-            continue;
-        else if (stage.op->kind == NP_LINEAR)
-            np_linear(&stage);
-        else if (stage.op->kind == NP_CUSTOM && !stage.op->custom)
-            break;
+        if (stage.op->kind == NP_CUSTOM && !stage.op->custom.function && stage.rows) return;
+        if (kinds[stage.op->kind]->run)
+            kinds[stage.op->kind]->run(&stage);
         else
-            np_parallel(pool, stage.count, run_row, &stage);
+            np_parallel(pool, stage.rows, run_row, &stage);
 
         double before = now;
         now = np_seconds();
-        if (program->seconds) program->seconds[index] += now - before;
+        if (step->seconds) step->seconds[step->next] += now - before;
     }
-    return index;
 }

@@ -67,7 +67,7 @@ INLINE void fold_codes(format f, uint8_t *block) {
         words folded[8 * 6];
         for (int g = 0; g < f.block / 32; g++) {
             words q[8], *w = folded + g * bits;
-            _Pragma("GCC unroll 8") for (int i = 0; i < 8; i++) q[i] = quad_at(f, rows, g, 4 * i);
+            EACH(i, 8) q[i] = quad_at(f, rows, g, 4 * i);
             if (bits == 5) {
                 fold_five(q, w);
             } else {
@@ -93,26 +93,52 @@ INLINE void fold_scales(uint8_t *block) {
     }
 }
 
-INLINE void pack_block(format f, const uint8_t *from, uint8_t *to, int row) {
-    for (int at = 0; at < f.words; at += 2) memcpy(to + at * NP_PANEL + 2 * row, from + at, 2);
-    for (int at = f.words; at < f.words_end; at += 4) memcpy(to + at * NP_PANEL + 4 * row, from + at, 4);
-    for (int at = f.words_end; at < f.bytes; at += 2)
-        memcpy(to + at * NP_PANEL + 2 * row, from + at, 2);
+#ifdef __clang__
+#define SHUFFLE(type, a, b, ...) __builtin_shufflevector((type)(a), (type)(b), __VA_ARGS__)
+#else
+#define SHUFFLE(type, a, b, ...) __builtin_shuffle((type)(a), (type)(b), (type){__VA_ARGS__})
+#endif
+
+typedef uint16_t halves __attribute__((vector_size(16)));
+
+/* Transpose 16 bytes of each of 16 / size rows, by interleaving the upper rows with the lower ones. */
+INLINE void transpose(int size, const uint8_t *from, size_t row_bytes, uint8_t *to) {
+    int count = 16 / size;
+    words x[8], y[8];
+    EACH(i, count) memcpy(&x[i], from + (size_t)i * row_bytes, 16);
+    EACH(round, size == 2 ? 3 : 2) {
+        EACH(i, count / 2) {
+            words a = x[i], b = x[i + count / 2];
+            y[2 * i] = size == 2 ? (words)SHUFFLE(halves, a, b, 0, 8, 1, 9, 2, 10, 3, 11) : SHUFFLE(words, a, b, 0, 4, 1, 5);
+            y[2 * i + 1] = size == 2 ? (words)SHUFFLE(halves, a, b, 4, 12, 5, 13, 6, 14, 7, 15) : SHUFFLE(words, a, b, 2, 6, 3, 7);
+        }
+        EACH(i, count) x[i] = y[i];
+    }
+    EACH(i, count) memcpy(to + i * size * NP_PANEL, &x[i], 16);
 }
 
-/* A few kilobytes of output at a time, so that the scattered writes stay in the first cache. */
+/* Move the rows' fields of one size, which lie from one byte to another. */
+INLINE void pack_fields(int size, size_t start, size_t end, const uint8_t *from, int rows, size_t row_bytes, uint8_t *to) {
+    size_t at = start, width = (size_t)size;
+    for (; size > 1 && rows == NP_PANEL && at + 16 <= end; at += 16)
+        for (size_t row = 0; row < NP_PANEL; row += 16 / width)
+            transpose(size, from + row * row_bytes + at, row_bytes, to + at * NP_PANEL + row * width);
+    for (; at < end; at += width)
+        for (size_t row = 0; row < (size_t)rows; row++) memcpy(to + at * NP_PANEL + row * width, from + row * row_bytes + at, width);
+}
+
 INLINE void pack_panel(format f, const uint8_t *from, int rows, size_t row_bytes, uint8_t *to) {
-    size_t bytes = (size_t)f.bytes, stretch = (256 / bytes) * bytes;
-    for (size_t start = 0; start < row_bytes; start += stretch) {
-        size_t end = start + stretch < row_bytes ? start + stretch : row_bytes;
-        for (int row = 0; row < rows; row++)
-            for (size_t at = start; at < end; at += bytes)
-                pack_block(f, from + (size_t)row * row_bytes + at, to + at * NP_PANEL, row);
-        for (size_t at = start; at < end; at += bytes) {
-            if (f.type == NP_Q5_0 || f.type == NP_Q5_1 || f.type == NP_Q5_K || f.type == NP_Q6_K)
-                fold_codes(f, to + at * NP_PANEL);
-            if (f.type == NP_Q4_K || f.type == NP_Q5_K) fold_scales(to + at * NP_PANEL);
-        }
+    if (f.block == 1) {
+        pack_fields(f.bytes, 0, row_bytes, from, rows, row_bytes, to);
+        return;
+    }
+    for (size_t at = 0; at < row_bytes; at += (size_t)f.bytes) {
+        uint8_t *block = to + at * NP_PANEL;
+        pack_fields(f.words == 1 ? 1 : 2, 0, (size_t)f.words, from + at, rows, row_bytes, block);
+        pack_fields(4, (size_t)f.words, (size_t)f.words_end, from + at, rows, row_bytes, block);
+        pack_fields(2, (size_t)f.words_end, (size_t)f.bytes, from + at, rows, row_bytes, block);
+        if (f.type == NP_Q5_0 || f.type == NP_Q5_1 || f.type == NP_Q5_K || f.type == NP_Q6_K) fold_codes(f, block);
+        if (f.type == NP_Q4_K || f.type == NP_Q5_K) fold_scales(block);
     }
 }
 

@@ -16,8 +16,15 @@
 #include "system.h"
 
 #define LINE 128           /* apart by this much, two variables never share a cache line */
-#define SPINS 256          /* before a waiting thread starts to offer its core to others */
 #define AWAKE_SECONDS 1e-3 /* longer than the gap between two tokens */
+
+/* Spins before a waiting thread starts to offer its core to others. On macOS that can cost it the
+ * core for a whole time slice, so there it first outwaits the gap between two stages. */
+#ifdef __APPLE__
+#define SPINS 16384
+#else
+#define SPINS 256
+#endif
 
 typedef struct {
     _Alignas(LINE) _Atomic uint64_t run; /* first job in the low half, end in the high half */

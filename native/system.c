@@ -36,6 +36,10 @@ void np_release(void *memory, size_t bytes) {
     munmap((uint8_t *)memory + round_to(bytes, 64) - body - page, body + 2 * page);
 }
 
+void np_touch(uint8_t *memory, size_t bytes) {
+    for (size_t at = 0; at < bytes; at += 4096) ((volatile uint8_t *)memory)[at] = 0;
+}
+
 #if defined(__aarch64__) && defined(__linux__)
 #include <sys/auxv.h>
 

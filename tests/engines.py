@@ -1,3 +1,3 @@
 """What runs a graph in the tests that hold both the interpreter and the executor to a reference."""
 
-ENGINES = ["numpy"]
+ENGINES = ["numpy", "native"]

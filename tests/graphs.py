@@ -17,6 +17,7 @@ SCALES = {
     T.Q5_1: [0, 2],
     T.Q8_0: [0],
     T.IQ4_NL: [0],
+    T.MXFP4: [],
     T.Q2_K: [80, 82],
     T.Q3_K: [108],
     T.Q4_K: [0, 2],
@@ -35,6 +36,8 @@ def random_matrix(rng, kind, rows, columns, fill=None, scales=SCALES):
     blocks = rng.integers(0, 256, (rows * columns // values, size), np.uint8)
     if fill is not None:
         blocks[:] = fill
+    if kind == T.MXFP4:
+        blocks[:, 0] = rng.integers(118, 124, len(blocks))  # its scale is a power of two
     for at in scales[kind]:
         deltas = rng.uniform(-0.01, 0.01, (len(blocks), 1)).astype(np.float16)
         blocks[:, at : at + 2] = deltas.view(np.uint8)
@@ -65,11 +68,14 @@ def run(output, tokens, **options):
     """The output's rows for ids 0 to tokens - 1, which must not depend on how they are batched."""
     engine = engine_for(output, tokens, **options)
     ids = list(range(tokens))
-    together = engine.sequence().eval(ids, all_logits=True)
-    sequence, cut = engine.sequence(), max(0, tokens - 3)
-    if cut:
-        np.testing.assert_array_equal(sequence.eval(ids[:cut]), together[cut - 1])
-    for token in ids[cut:]:
-        np.testing.assert_array_equal(sequence.eval([token]), together[token])
+    (together,) = engine.evaluate(engine.sequence(outputs=[output]), ids, all_rows=True)
+    if engine.logits.layout.causal:
+        sequence, cut = engine.sequence(), max(0, tokens - 3)
+        if cut:
+            np.testing.assert_array_equal(
+                engine.evaluate(sequence, ids[:cut])[0][0], together[cut - 1]
+            )
+        for token in ids[cut:]:
+            np.testing.assert_array_equal(engine.evaluate(sequence, [token])[0][0], together[token])
     engine.close()
     return together

@@ -27,6 +27,7 @@ __all__ = [
     "Piece",
     "PluginError",
     "Reply",
+    "Score",
     "Session",
     "Stats",
     "Stream",
@@ -40,6 +41,7 @@ if _TYPE_CHECKING:
     from nopal.runtime.loading import load, load_tokenizer
     from nopal.runtime.model import Model
     from nopal.runtime.reply import Piece, Reply, Stats
+    from nopal.runtime.scoring import Score
     from nopal.runtime.session import Session
     from nopal.runtime.stream import Stream
     from nopal.sampling.sampler import Logprob
@@ -55,6 +57,7 @@ else:
         "Piece": "runtime.reply",
         "Reply": "runtime.reply",
         "Stats": "runtime.reply",
+        "Score": "runtime.scoring",
         "Session": "runtime.session",
         "Stream": "runtime.stream",
         "Logprob": "sampling.sampler",

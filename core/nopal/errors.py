@@ -24,10 +24,11 @@ class ContextError(InputError):
         super().__init__(needed, context)
         self.needed = needed
         self.context = context
+        self.what = "the input"
 
     def __str__(self) -> str:
         return (
-            f"the input needs {self.needed} tokens of context, but the context holds "
+            f"{self.what} needs {self.needed} tokens of context, but the context holds "
             f"{self.context}; shorten the input or load the model with a larger context"
         )
 

@@ -1,6 +1,6 @@
 /* Activations rounded to int8, in the blocks of the weight type that they will be multiplied with.
  *
- * Here a run, which quantized.h describes, is a whole group. Only x86/whole_bytes.h has shorter ones.
+ * Here a run, which tile.h describes, is a whole group. Only x86/whole_bytes.h has shorter ones.
  */
 #ifndef NP_ACTIVATIONS_H
 #define NP_ACTIVATIONS_H
@@ -9,7 +9,7 @@
 
 /* A token's activations for one chunk. An input is [chunk][token], so a tile reads one stream. */
 typedef struct {
-    int32_t seeds[16]; /* by run */
+    int32_t corrections[16]; /* by run */
     union {
         float sums[16];        /* by group, if it has a minimum: the sum of the dequantized activations */
         int32_t multiples[16]; /* by run: see x86/whole_bytes.h */
@@ -26,7 +26,7 @@ INLINE void quantize_block(format f, const float *x, record *to, int column) {
 #ifdef NP_WHOLE_BYTES_H
     if (is_wide(f)) {
         to->deltas[column / f.block] =
-            quantize_by_sets(f, x, to->words + column / 4, to->seeds + column / 16, to->multiples + column / 16);
+            quantize_by_sets(f, x, to->words + column / 4, to->corrections + column / 16, to->multiples + column / 16);
         return;
     }
 #endif
@@ -44,7 +44,7 @@ INLINE void quantize_block(format f, const float *x, record *to, int column) {
             store_words(to->words + (column + at + i * LANES) / 4, q);
             sums += q;
         }
-        if (is_seeded(f)) to->seeds[(column + at) / f.group] = seed(f, sums);
+        if (is_corrected(f)) to->corrections[(column + at) / f.group] = correction(f, sums);
         if (f.has_minimum) to->sums[(column + at) / f.group] = step * sum_lanes(to_float(sums));
     }
 }

@@ -43,6 +43,11 @@ INLINE vu non_linear(vu indices) { /* IQ4's sixteen levels, plus 128 */
     return (vu)look_up(levels, (vb)indices);
 }
 
+INLINE vu doubled_fp4(vu indices) { /* twice each E2M1 number, plus 12 */
+    static const uint8_t levels[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
+    return (vu)look_up(levels, (vb)indices);
+}
+
 /* A quad of the codes that folded.h stores in the words from byte `at`. */
 INLINE vu unfolded(int bits, const uint8_t *block, size_t at, size_t quad, int v) {
     const uint8_t *words = opaque(block + at * NP_PANEL);
@@ -65,6 +70,7 @@ INLINE vu codes(format f, const uint8_t *chunk, size_t g, size_t i, int v) {
     case NP_Q5_1: return unfolded(5, b, words, i / 4, v);
     case NP_Q8_0: return AT(0, 2 + i) ^ 0x80808080;
     case NP_IQ4_NL: return non_linear(quad_bits(AT(0, 2 + i % 16), nibble, 4, 0));
+    case NP_MXFP4: return doubled_fp4(quad_bits(AT(0, 1 + i % 16), nibble, 4, 0));
     case NP_IQ4_XS: return non_linear(quad_bits(AT(16 * g, 8 + i % 16), nibble, 4, 0));
     case NP_Q2_K: return quad_bits(AT(g / 4 * 32, 16 + i), g % 4 * 2, 2, 0);
     case NP_Q3_K: return quad_bits(AT(g / 4 * 32, 32 + i), g % 4 * 2, 2, 0) | quad_bits(AT(0, i), g, 1, 2);
@@ -100,16 +106,19 @@ INLINE vi scale(format f, const uint8_t *b, size_t s, int v) {
 }
 
 INLINE vf delta(format f, const uint8_t *chunk, size_t column, int v) {
-    return half_at(block_at(f, chunk, column), f.delta_at, v);
+    const uint8_t *block = block_at(f, chunk, column);
+    if (f.type != NP_MXFP4) return half_at(block, f.delta_at, v);
+    vi exponent = load_i8(block + v * LANES) & 255; /* the two smallest would be denormal, and give 0 */
+    return (vf)(max_i(exponent - 1, (vi){0}) << 23);
 }
 
-/* The minimum of the chunk's group s. It makes up for an offset that GGUF does not have. */
+/* The minimum of the chunk's group s. It makes up for a zero point that GGUF does not have. */
 INLINE vf minimum(format f, const uint8_t *chunk, size_t s, int v) {
     size_t column = s * (size_t)f.group;
     vf stored = half_at(block_at(f, chunk, column), f.delta_at + 2, v), unit = delta(f, chunk, column, v);
-    if (f.block != CHUNK) return f.offset ? madd(unit, splat((float)f.offset), stored) : stored;
+    if (f.block != CHUNK) return f.zero_point ? madd(unit, splat((float)f.zero_point), stored) : stored;
     vf low = -stored * to_float(f.type == NP_Q2_K ? (vi)byte_bits(chunk, s, 4, 4, v) : six_bits(chunk, s, 1, v));
-    return f.offset ? madd(unit * (float)f.offset, to_float(scale(f, chunk, s, v)), low) : low;
+    return f.zero_point ? madd(unit * (float)f.zero_point, to_float(scale(f, chunk, s, v)), low) : low;
 }
 
 INLINE void read_quantized_row(format f, const uint8_t *panel, int row, int columns, float *out) {
@@ -122,7 +131,7 @@ INLINE void read_quantized_row(format f, const uint8_t *panel, int row, int colu
         if (f.block == CHUNK) step *= (float)scale(f, chunk, s, v)[lane];
         for (size_t i = 0; i < (size_t)f.group; i += 4) {
             uint32_t four = codes(f, chunk, at / 32, at % 32 + i, v)[lane];
-            EACH(j, 4) *out++ = step * (float)((int)(four >> 8 * j & 255) - f.offset) + floor;
+            EACH(j, 4) *out++ = step * (float)((int)(four >> 8 * j & 255) - f.zero_point) + floor;
         }
     }
 }

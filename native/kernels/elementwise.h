@@ -13,6 +13,11 @@ INLINE vf exp_negative(vf x) {
     return (vf)(~(x < -80.0f) & (vi)(p * (vf)(((vu)shifted << 23) + 0x3F800000)));
 }
 
+INLINE vf exp_f(vf x) {
+    vf root = exp_negative(-0.5f * abs_f(x));
+    return choose(x < 0, exp_negative(-abs_f(x)), 1 / root * (1 / root));
+}
+
 INLINE vf sigmoid(vf x) {
     vf e = exp_negative(-abs_f(x));
     return choose(x < 0, e, splat(1)) / (1 + e);
@@ -41,21 +46,53 @@ INLINE vf activation(int function, vf x) {
     case NP_RELU: return choose(x < 0, (vf){0}, x);
     case NP_TANH: return tanh_f(x);
     case NP_SIGMOID: return sigmoid(x);
+    case NP_EXP: return exp_f(x);
     default: return x;
     }
 }
 
+/* These are applied to a few values for each token, such as gates and positions. */
+static float rare_activation(int function, float x) {
+    if (function == NP_SOFTPLUS) return (x > 0 ? x : 0) + log1pf(expf(-fabsf(x)));
+    return function == NP_LOG ? logf(x) : floorf(x);
+}
+
 static void activate(int function, const float *x, const float *factor, float *out, int count) {
+    if (function == NP_SOFTPLUS || function == NP_LOG || function == NP_FLOOR) {
+        for (int i = 0; i < count; i++) out[i] = rare_activation(function, x[i]) * (factor ? factor[i] : 1);
+        return;
+    }
     for (int i = 0; i < count; i += LANES) {
         vf y = activation(function, load_some(x + i, count - i));
         store_some(out + i, factor ? y * load_some(factor + i, count - i) : y, count - i);
     }
 }
 
-static void combine(float a, const float *x, float b, const float *y, float *out, int count) {
+static void axpby(float a, const float *x, float b, const float *y, float *out, int count) {
     for (int i = 0; i < count; i += LANES) {
         vf sum = a * load_some(x + i, count - i);
         store_some(out + i, y ? madd(splat(b), load_some(y + i, count - i), sum) : sum, count - i);
+    }
+}
+
+static void multiply_add(const float *x, const float *y, const float *z, float *out, int count) {
+    for (int i = 0; i < count; i += LANES) {
+        vf sum = z ? load_some(z + i, count - i) : (vf){0};
+        store_some(out + i, madd(load_some(x + i, count - i), load_some(y + i, count - i), sum), count - i);
+    }
+}
+
+static void clamp(const float *x, float low, float high, float *out, int count) {
+    for (int i = 0; i < count; i += LANES) {
+        vf y = load_some(x + i, count - i);
+        store_some(out + i, choose(y < low, splat(low), choose(y > high, splat(high), y)), count - i);
+    }
+}
+
+static void add_bias(const float *bias, int rows, int tokens, float *products) {
+    for (int i = 0; i < rows; i += LANES) {
+        vf some = load_some(bias + i, rows - i);
+        for (float *at = products + i; at < products + tokens * NP_PANEL; at += NP_PANEL) store(at, load(at) + some);
     }
 }
 
@@ -68,7 +105,7 @@ static void place(const float *products, int tokens, int rows, const float *resi
             if (residual) __builtin_prefetch(residual + at + 8 * stride + 16 * line * (rows > 16));
         }
         if (rows < NP_PANEL)
-            combine(1, products, 1, residual ? residual + at : NULL, out + at, rows);
+            axpby(1, products, 1, residual ? residual + at : NULL, out + at, rows);
         else
             EACH(v, PANEL_VECTORS) {
                 vf x = load(products + v * LANES);
@@ -77,7 +114,21 @@ static void place(const float *products, int tokens, int rows, const float *resi
     }
 }
 
-static void rms_norm(const float *x, const float *weight, float eps, float *out, int count) {
+/* Take the mean from each value. */
+INLINE void centre(const float *x, float *out, int count) {
+    vf sums = {0};
+    for (int i = 0; i < count; i += LANES) sums += load_some(x + i, count - i);
+    float mean = sum_lanes(sums) / (float)count;
+    for (int i = 0; i < count; i += LANES) store_some(out + i, load_some(x + i, count - i) - mean, count - i);
+}
+
+static void norm(const np_norm *op, const float *x, float *out) {
+    const float *weight = op->weight, *bias = op->bias;
+    int count = op->size;
+    if (op->centre) {
+        centre(x, out, count);
+        x = out;
+    }
     vf squares[4] = {{0}};
     int i = 0;
     for (; i + 4 * LANES <= count; i += 4 * LANES)
@@ -85,9 +136,12 @@ static void rms_norm(const float *x, const float *weight, float eps, float *out,
     for (; i < count; i += LANES)
         squares[0] = madd(load_some(x + i, count - i), load_some(x + i, count - i), squares[0]);
     float mean = sum_lanes((squares[0] + squares[1]) + (squares[2] + squares[3])) / (float)count;
-    float factor = mean < INFINITY ? 1 / sqrtf(mean + eps) : NAN; /* an overflow must not pass as 0 */
-    for (i = 0; i < count; i += LANES)
-        store_some(out + i, load_some(x + i, count - i) * factor * load_some(weight + i, count - i), count - i);
+    float factor = mean < INFINITY ? 1 / sqrtf(mean + op->eps) : NAN; /* an overflow must not pass as 0 */
+    for (i = 0; i < count; i += LANES) {
+        vf y = load_some(x + i, count - i) * factor;
+        if (weight) y *= load_some(weight + i, count - i);
+        store_some(out + i, bias ? y + load_some(bias + i, count - i) : y, count - i);
+    }
 }
 
 /* The compiler vectorizes this well for either stride. */
@@ -107,14 +161,10 @@ static void rotate(const float *x, const float *angles, int pairs, bool halves, 
         rotate_pairs(x, angles, pairs, 2, 1, out);
 }
 
-static bool copy_finite(const float *from, float *to, size_t count) {
+static bool all_finite(const float *values, size_t count) {
     vi largest = {0};
-    for (size_t i = 0; i < count; i += LANES) {
-        int left = count - i < LANES ? (int)(count - i) : LANES;
-        vf x = load_some(from + i, left);
-        largest = max_i(largest, (vi)abs_f(x));
-        store_some(to + i, x, left);
-    }
+    for (size_t i = 0; i < count; i += LANES)
+        largest = max_i(largest, (vi)abs_f(load_some(values + i, count - i < LANES ? (int)(count - i) : LANES)));
     return max_lanes_i(largest) < 0x7F800000;
 }
 
@@ -130,12 +180,12 @@ static int find_above(const float *values, int count, float floor) {
 }
 
 /* The least that a kernel could do with a multiple of 256 bytes. */
-static uint32_t read_memory(const uint8_t *memory, size_t bytes, int streams, size_t apart, size_t look_ahead) {
+static uint32_t read_memory(const uint8_t *memory, size_t bytes, size_t apart, np_reading reading) {
     vi seen = {0};
     for (size_t at = 0; at < bytes; at += 256)
-        for (size_t stream = 0; stream < (size_t)streams; stream++) {
+        for (size_t stream = 0; stream < (size_t)reading.streams; stream++) {
             const uint8_t *from = memory + stream * apart + at;
-            if (look_ahead) EACH(line, 4) prefetch((uintptr_t)from + look_ahead + 64u * (unsigned)line);
+            prefetch_ahead(reading, from, 4);
             EACH(i, 64 / LANES) seen |= (vi)load(from + i * LANES * 4);
         }
     return (uint32_t)max_lanes_i(seen);

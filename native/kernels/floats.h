@@ -54,15 +54,15 @@ INLINE void float_rows(int type, int rows, bool prefetching, product p) {
     for (int n = 0; n < p.width; n += vectors * LANES) float_tile(type, rows, vectors, prefetching, p, n);
 }
 
-INLINE void float_product(int type, int rows, product p) {
+INLINE void float_product(int type, int rows, bool prefetching, product p) {
     for (; rows > 0; rows -= FLOAT_ROWS) {
         switch (rows) {
-        case 1: float_rows(type, 1, type != NP_F32, p); break;
-        case 2: float_rows(type, 2, type != NP_F32, p); break;
-        case 3: float_rows(type, 3, type != NP_F32, p); break;
-        case 4: float_rows(type, 4, type != NP_F32, p); break;
-        case 5: float_rows(type, 5, type != NP_F32, p); break;
-        default: float_rows(type, FLOAT_ROWS, type != NP_F32, p);
+        case 1: float_rows(type, 1, prefetching, p); break;
+        case 2: float_rows(type, 2, prefetching, p); break;
+        case 3: float_rows(type, 3, prefetching, p); break;
+        case 4: float_rows(type, 4, prefetching, p); break;
+        case 5: float_rows(type, 5, prefetching, p); break;
+        default: float_rows(type, FLOAT_ROWS, prefetching, p);
         }
         if (rows <= FLOAT_ROWS) break;
         p.a += FLOAT_ROWS * p.a_stride;
@@ -70,8 +70,8 @@ INLINE void float_product(int type, int rows, product p) {
     }
 }
 
-static __attribute__((noinline)) void product_f32(int rows, const product *p) { float_product(NP_F32, rows, *p); }
-static __attribute__((noinline)) void product_f16(int rows, const product *p) { float_product(NP_F16, rows, *p); }
+static __attribute__((noinline)) void product_f32(int rows, const product *p) { float_product(NP_F32, rows, false, *p); }
+static __attribute__((noinline)) void product_f16(int rows, const product *p) { float_product(NP_F16, rows, true, *p); }
 
 /* To f32, for a multiple of 32 values; as much is prefetched from `ahead`. */
 INLINE void widen(int type, const uint8_t *from, int count, uintptr_t ahead, float *to) {
@@ -94,34 +94,59 @@ static void prepare_floats(const np_input *input, int token, const float *x) {
                sizeof(float) * (size_t)np_min(FLOAT_CHUNK, input->columns - column));
 }
 
-INLINE void multiply_floats(int type, const uint8_t *panel, const np_input *input, int first,
-                            int count, float *out, float *scratch) {
-    for (int column = 0; column < input->columns; column += FLOAT_CHUNK) {
-        const uint8_t *b = panel + (size_t)column * NP_PANEL * (size_t)format_of(type).bytes;
-        int depth = np_min(FLOAT_CHUNK, input->columns - column);
-        product p = {floats_at(input, column, first), b, out, FLOAT_CHUNK, NP_PANEL, NP_PANEL,
-                     depth, NP_PANEL, (uintptr_t)b + LOOK_AHEAD, column == 0};
-        if (count == 1) {
-            float_tile(type, 1, PANEL_VECTORS, true, p, 0);
-        } else {
-            widen(type, b, depth * NP_PANEL, (uintptr_t)b + 2 * LOOK_AHEAD, scratch);
-            p.b = (const uint8_t *)scratch;
-            product_f32(count, &p);
-        }
-    }
+INLINE product panel_product(int type, const np_product *p, int stream, int column, int depth) {
+    const uint8_t *b = p->panels[stream] + (size_t)column * NP_PANEL * (size_t)format_of(type).bytes;
+    return (product){.a = floats_at(p->input, column, p->first) + column % FLOAT_CHUNK, .b = b,
+                     .out = p->out + (size_t)stream * p->stride, .a_stride = FLOAT_CHUNK, .b_stride = NP_PANEL,
+                     .out_stride = NP_PANEL, .depth = np_min(depth, p->input->columns - column), .width = NP_PANEL,
+                     .fresh = column == 0};
 }
 
-/* One token times two panels, a few columns of each in turn. */
-INLINE void multiply_float_pair(int type, const uint8_t *const panels[2], const np_input *input,
-                                int token, float *out) {
-    for (int column = 0; column < input->columns; column += 8)
-        EACH(i, 2) {
-            const uint8_t *b = panels[i] + (size_t)column * NP_PANEL * (size_t)format_of(type).bytes;
-            product p = {floats_at(input, column, token) + column % FLOAT_CHUNK, b, out + i * NP_PANEL,
-                         FLOAT_CHUNK, NP_PANEL, NP_PANEL, np_min(8, input->columns - column), NP_PANEL, 0,
-                         column == 0};
-            float_tile(type, 1, PANEL_VECTORS, false, p, 0);
+/* A few tokens read the weights as they are, some columns of each stream in turn. */
+INLINE void float_gemv(int type, int depth, int count, const np_product *p) {
+    for (int column = 0; column < p->input->columns; column += depth)
+        ROLLED for (int stream = 0; stream < p->reading.streams; stream++) {
+            product some = panel_product(type, p, stream, column, depth);
+            prefetch_ahead(p->reading, some.b, depth * NP_PANEL * format_of(type).bytes / 64);
+            float_product(type, count, false, some);
         }
+}
+
+INLINE void float_gemm(int type, const np_product *p, float *scratch) {
+    for (int stream = 0; stream < p->reading.streams; stream++)
+        for (int column = 0; column < p->input->columns; column += FLOAT_CHUNK) {
+            product some = panel_product(type, p, stream, column, FLOAT_CHUNK);
+            widen(type, some.b, some.depth * NP_PANEL, (uintptr_t)some.b + 8192, scratch);
+            some.b = (const uint8_t *)scratch;
+            product_f32(p->count, &some);
+        }
+}
+
+INLINE void multiply_floats(int type, const np_product *p, float *scratch) {
+    if (p->count == 1)
+        float_gemv(type, 8, 1, p);
+    else if (p->count <= NP_FEW)
+        float_gemv(type, 16, p->count, p);
+    else
+        float_gemm(type, p, scratch);
+}
+
+static void add_product(const uint8_t *panel, int depth, const float *x, int stride, int tokens, float *products) {
+    uintptr_t next = (uintptr_t)panel + 4u * NP_PANEL * (size_t)depth;
+    product_f16(tokens, &(product){.a = x, .b = panel, .out = products, .a_stride = stride, .b_stride = NP_PANEL,
+                                   .out_stride = NP_PANEL, .depth = depth, .width = NP_PANEL, .ahead = next});
+}
+
+static float dot_f16(const uint16_t *halves, const float *x, int count) {
+    vf sums[PANEL_VECTORS] = {{0}};
+    int i = 0;
+    for (; i + 32 <= count; i += 32) {
+        prefetch((uintptr_t)(halves + i) + 2048);
+        EACH(v, PANEL_VECTORS) sums[v] = madd(load_f16(halves + i + v * LANES), load(x + i + v * LANES), sums[v]);
+    }
+    for (; i < count; i += LANES) sums[0] = madd(load_f16(halves + i), load_some(x + i, count - i), sums[0]);
+    EACH(v, PANEL_VECTORS - 1) sums[0] += sums[v + 1];
+    return sum_lanes(sums[0]);
 }
 
 INLINE void read_float_row(int type, const uint8_t *panel, int row, int columns, float *out) {

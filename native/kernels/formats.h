@@ -1,8 +1,8 @@
 /* The weight types, as data.
  *
- * A quantized weight is  delta * scale * (code - offset) + minimum.  A block has one delta. Each of
- * its groups may have a minimum and, in the 256-value blocks, an integer scale. Q5_1 and Q5_K get an
- * offset from us, since centred codes can be summed in 16 bits for twice as long.
+ * A quantized weight is  delta * scale * (code - zero_point) + minimum.  A block has one delta. Each of
+ * its groups may have a minimum and, in the 256-value blocks, an integer scale. Q5_1 and Q5_K get a
+ * zero point from us, since centred codes can be summed in 16 bits for twice as long.
  *
  * A packed panel holds NP_PANEL rows. It is their GGUF blocks transposed: each 4-byte word of a
  * block, and each 2-byte field outside the words, stands beside the same one of the other rows.
@@ -22,18 +22,30 @@
 
 #define INLINE static inline __attribute__((always_inline))
 
+/* A loop over a compile-time count, which unrolls so that a tile's arrays become registers. */
+#ifdef NP_ROLLED
+#define EACH(i, count) for (int i = 0, i##_end = (count); i < i##_end; i++)
+#elif defined(__clang__) /* which would take GCC's bound as an order to unroll by 32 */
+#define EACH(i, count) _Pragma("clang loop unroll(full)") for (int i = 0, i##_end = (count); i < i##_end; i++)
+#else
+#define EACH(i, count) _Pragma("GCC unroll 32") for (int i = 0, i##_end = (count); i < i##_end; i++)
+#endif
+
+#define ROLLED _Pragma("GCC unroll 1")
+
 typedef struct {
     int type;
     int block, bytes;      /* values in a block, and its size */
-    int words, words_end;  /* the bytes that are 4-byte words; the rest are 2-byte fields */
-    int delta_at;          /* the byte where its f16 delta is */
+    int words, words_end;  /* the bytes that are 4-byte words; the rest are 2-byte fields, or one byte */
+    int delta_at;          /* the byte where its delta is: f16, or in MXFP4 a power of two */
     int group;             /* values that share a scale and a minimum */
-    int offset, reach;     /* reach is the largest size of code - offset */
+    int zero_point, reach; /* reach is the largest size of code - zero_point */
     bool has_minimum;
 } format;
 
 #define NP_QUANTIZED(X) \
-    X(Q4_0) X(Q4_1) X(Q5_0) X(Q5_1) X(Q8_0) X(IQ4_NL) X(Q2_K) X(Q3_K) X(Q4_K) X(Q5_K) X(Q6_K) X(IQ4_XS)
+    X(Q4_0) X(Q4_1) X(Q5_0) X(Q5_1) X(Q8_0) X(IQ4_NL) X(MXFP4) \
+    X(Q2_K) X(Q3_K) X(Q4_K) X(Q5_K) X(Q6_K) X(IQ4_XS)
 
 INLINE format format_of(int type) {
     switch (type) {
@@ -46,6 +58,7 @@ INLINE format format_of(int type) {
     case NP_Q5_1:   return (format){type,  32,  24, 4,  24,   0, 32,  16,  16, true};
     case NP_Q8_0:   return (format){type,  32,  34, 2,  34,   0, 32, 128, 128, false};
     case NP_IQ4_NL: return (format){type,  32,  18, 2,  18,   0, 32, 128, 128, false};
+    case NP_MXFP4:  return (format){type,  32,  17, 1,  17,   0, 32,  12,  12, false};
     case NP_Q2_K:   return (format){type, 256,  84, 0,  80,  80, 16,   0,   3, true};
     case NP_Q3_K:   return (format){type, 256, 110, 0, 108, 108, 16,   4,   4, false};
     case NP_Q4_K:   return (format){type, 256, 144, 4, 144,   0, 32,   0,  15, true};

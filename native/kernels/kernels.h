@@ -11,7 +11,8 @@
 
 enum {
     NP_TILE_TOKENS = 8,          /* `multiply` rounds its token count up by less than this */
-    NP_MULTIPLY_SCRATCH = 28672  /* bytes */
+    NP_MULTIPLY_SCRATCH = 28672, /* bytes */
+    NP_STRIP = 32                /* columns of a recurrent state that are updated together */
 };
 
 static inline int np_min(int a, int b) { return a < b ? a : b; }
@@ -23,6 +24,27 @@ typedef struct {
     uint8_t *data;
     int type, columns, tokens;
 } np_input;
+
+/* Panels of one type, as many as `reading` has streams, times some of an input's tokens. Panel i's
+ * products go to out + i * stride, as [token - first][NP_PANEL]. */
+typedef struct {
+    const uint8_t *const *panels;
+    np_reading reading;
+    const np_input *input;
+    int first, count;
+    float *out;
+    size_t stride;
+} np_product;
+
+/* One token's work on a strip of a recurrent state, [key_size][NP_STRIP]. `to` may be `from`. */
+typedef struct {
+    const float *from;
+    float *to;
+    const float *q, *k, *v;
+    const float *beta; /* NULL without the delta rule */
+    int key_size, columns;
+    float decay, scale;
+} np_update;
 
 /* One KV head's part of a page: keys [dimension][token], then values [token][dimension].
  * As Q8_0, each is int8 and is followed by f16 scales, [dimension / 32][token]. */
@@ -52,13 +74,13 @@ struct np_kernels {
 
     size_t (*input_bytes)(int type, int columns, int tokens);
     void (*prepare)(const np_input *input, int token, const float *x);
-    /* out[token - first][NP_PANEL] = the panel's rows times each token's activations. */
-    void (*multiply)(const uint8_t *panel, const np_input *input, int first, int count, float *out,
-                     uint8_t *scratch);
-    /* Whether one token is quicker through `multiply_pair`, which gives out[2][NP_PANEL]. Its panels
-     * should each go on from where the last call's ended, as two long streams. */
-    bool (*prefers_pairs)(int type);
-    void (*multiply_pair)(const uint8_t *const panels[2], const np_input *input, int token, float *out);
+    void (*multiply)(const np_product *product, uint8_t *scratch);
+    /* Add to the first `rows` of each token's products. */
+    void (*add_bias)(const float *bias, int rows, int tokens, float *products);
+    /* Add an f16 panel of `depth` columns times each token's x. Tokens are `stride` floats apart in x. */
+    void (*add_product)(const uint8_t *panel, int depth, const float *x, int stride, int tokens, float *products);
+    /* The halves are padded with zeros to a multiple of 32. */
+    float (*dot_f16)(const uint16_t *halves, const float *x, int count);
     /* Copy the first `rows` of each token's products to `out`, plus `residual` unless that is NULL. In
      * both, tokens are `stride` floats apart. */
     void (*place)(const float *products, int tokens, int rows, const float *residual, float *out, size_t stride);
@@ -70,18 +92,23 @@ struct np_kernels {
     void (*attend)(const np_queries *queries, np_head head, int position, const uint8_t *next,
                    float *scratch);
 
-    void (*rms_norm)(const float *x, const float *weight, float eps, float *out, int count);
+    void (*scan)(const np_update *update, float *out);
+
+    void (*norm)(const np_norm *norm, const float *x, float *out); /* of one run */
     /* `angles` is `pairs` cosines, then as many sines. */
     void (*rotate)(const float *x, const float *angles, int pairs, bool halves, float *out);
     /* out = function(x), times `factor` unless that is NULL. */
     void (*activate)(int function, const float *x, const float *factor, float *out, int count);
     /* out = a * x + b * y, or a * x where y is NULL. */
-    void (*combine)(float a, const float *x, float b, const float *y, float *out, int count);
-    bool (*copy_finite)(const float *from, float *to, size_t count);
+    void (*axpby)(float a, const float *x, float b, const float *y, float *out, int count);
+    /* out = x * y, plus z unless that is NULL. */
+    void (*multiply_add)(const float *x, const float *y, const float *z, float *out, int count);
+    void (*clamp)(const float *x, float low, float high, float *out, int count);
+    bool (*all_finite)(const float *values, size_t count);
     /* The index of the first value above the floor, or `count`. */
     int (*find_above)(const float *values, int count, float floor);
-    /* Read `bytes` at each of `streams` places, `apart` bytes apart, and do nothing with them. */
-    uint32_t (*read)(const uint8_t *memory, size_t bytes, int streams, size_t apart, size_t look_ahead);
+    /* Read `bytes` in each stream, `apart` bytes apart, and do nothing with them. */
+    uint32_t (*read)(const uint8_t *memory, size_t bytes, size_t apart, np_reading reading);
 };
 
 #endif

@@ -1,19 +1,25 @@
 /* Build a kernel set from the primitives of the instruction set that includes this file. */
 #include "kernels/elementwise.h"
 #include "kernels/floats.h"
-#include "kernels/quantized.h"
+#include "kernels/gemm.h"
+#include "kernels/gemv.h"
+#include "kernels/scan.h"
 
 #include "kernels/attention.h"
 
 /* Each of these is a function of its own, so that the compiler allocates registers for it alone. */
-#define DEFINE(T)                                                                                  \
-    static __attribute__((noinline)) void one_##T(const uint8_t *panel, const np_input *input,     \
-                                                  int token, float *out) {                         \
-        multiply_one(format_of(NP_##T), panel, input, token, out);                                 \
-    }                                                                                              \
-    static __attribute__((noinline)) void many_##T(const uint8_t *panel, const np_input *input,    \
-                                                   int first, int count, float *out, void *ready) { \
-        multiply_many(format_of(NP_##T), panel, input, first, count, out, ready);                  \
+#define DEFINE_GEMV(T, n) \
+    static __attribute__((noinline)) void gemv##n##_##T(const np_product *p, void *parts) { gemv(format_of(NP_##T), n, p, parts); }
+#if FEW_TOKENS == 4
+#define EACH_GEMV(X, T) X(T, 1) X(T, 2) X(T, 3) X(T, 4)
+#else
+#define EACH_GEMV(X, T) X(T, 1) X(T, 2)
+#endif
+#define DEFINE(T)                                                                                          \
+    EACH_GEMV(DEFINE_GEMV, T)                                                                              \
+    static __attribute__((noinline)) void gemm_##T(const np_product *p, void *ready) {                     \
+        for (int s = 0; s < p->reading.streams; s++)                                                       \
+            gemm(format_of(NP_##T), p->panels[s], p->input, p->first, p->count, p->out + (size_t)s * p->stride, ready); \
     }
 NP_QUANTIZED(DEFINE)
 #undef DEFINE
@@ -34,38 +40,16 @@ static void prepare(const np_input *input, int token, const float *x) {
     }
 }
 
-static void multiply(const uint8_t *panel, const np_input *input, int first, int count, float *out,
-                     uint8_t *scratch) {
-    switch (input->type) {
-#define CASE(T)                                                  \
-    case NP_##T:                                                 \
-        if (count == 1)                                          \
-            one_##T(panel, input, first, out);                   \
-        else                                                     \
-            many_##T(panel, input, first, count, out, scratch);  \
-        break;
-        NP_QUANTIZED(CASE)
-#undef CASE
-#define CASE(T) \
-    case NP_##T: multiply_floats(NP_##T, panel, input, first, count, out, (float *)scratch); break;
+static void multiply(const np_product *p, uint8_t *scratch) {
+#define GEMV(T, n) gemv##n##_##T,
+#define FORMS(T) [NP_##T] = {gemm_##T, EACH_GEMV(GEMV, T)},
+    static void (*const forms[][1 + FEW_TOKENS])(const np_product *, void *) = {NP_QUANTIZED(FORMS)};
+    switch (p->input->type) {
+#define CASE(T) case NP_##T: multiply_floats(NP_##T, p, (float *)scratch); break;
         CASE(F32) CASE(F16) CASE(BF16)
 #undef CASE
-    }
-}
-
-#ifndef READS_PAIRS
-#define READS_PAIRS false
-#endif
-
-static bool prefers_pairs(int type) { return READS_PAIRS && (type == NP_Q8_0 || format_of(type).block == 1); }
-
-static void pair(const uint8_t *const panels[2], const np_input *input, int token, float *out) {
-    if (!READS_PAIRS) return;
-    switch (input->type) {
-    case NP_Q8_0: multiply_pair(format_of(NP_Q8_0), panels, input, token, out); break;
-#define CASE(T) case NP_##T: multiply_float_pair(NP_##T, panels, input, token, out); break;
-        CASE(F32) CASE(F16) CASE(BF16)
-#undef CASE
+    default: /* a few tokens are cut into equal tiles */
+        forms[p->input->type][p->count > NP_FEW ? 0 : np_ceil_div(p->count, np_ceil_div(p->count, FEW_TOKENS))](p, scratch);
     }
 }
 
@@ -78,7 +62,10 @@ static void read_row(int type, const uint8_t *panel, int row, int columns, float
     }
 }
 
-#define KERNEL_SET(set)                                                                       \
-    const np_kernels np_##set = {#set, input_bytes, prepare, multiply, prefers_pairs, pair,   \
-                                 place, read_row, store_token, attend, rms_norm, rotate,      \
-                                 activate, combine, copy_finite, find_above, read_memory};
+#define KERNEL_SET(set)                                                                                   \
+    const np_kernels np_##set = {                                                                         \
+        .name = #set, .input_bytes = input_bytes, .prepare = prepare, .multiply = multiply,               \
+        .add_bias = add_bias, .add_product = add_product, .dot_f16 = dot_f16, .place = place,             \
+        .read_row = read_row, .store = store_token, .attend = attend, .scan = scan, .norm = norm,         \
+        .rotate = rotate, .activate = activate, .axpby = axpby, .multiply_add = multiply_add,         \
+        .clamp = clamp, .all_finite = all_finite, .find_above = find_above, .read = read_memory};

@@ -6,7 +6,7 @@
  *   sum_lanes(x), max_lanes_f(x), max_lanes_i(x)             across lanes
  *   load_f16(p), store_f16(p, x), load_u16(p), load_i8(p)    LANES narrow values
  *   look_up(table, indices)                                  bytes from a table of 16
- *   the integer dot products that quantized.h describes
+ *   the integer dot products that tile.h describes
  */
 #ifndef NP_VECTORS_H
 #define NP_VECTORS_H
@@ -25,18 +25,15 @@ typedef uint8_t vb VECTOR;
 
 #define PANEL_VECTORS (NP_PANEL / LANES)
 
-/* A loop over a compile-time count, which unrolls so that a tile's arrays become registers. */
-#ifdef NP_ROLLED
-#define EACH(i, count) for (int i = 0, i##_end = (count); i < i##_end; i++)
-#else
-#define EACH(i, count) _Pragma("GCC unroll 32") for (int i = 0, i##_end = (count); i < i##_end; i++)
-#endif
-
-/* Far enough ahead to cover the latency of memory, near enough to stay in the first cache. */
-#define LOOK_AHEAD 4096
-
 /* Takes an integer, since it may point past the buffer, which is harmless only for a prefetch. */
 INLINE void prefetch(uintptr_t address) { __builtin_prefetch((const void *)address); }
+
+INLINE void prefetch_far(uintptr_t address) { __builtin_prefetch((const void *)address, 0, 2); } /* second cache */
+
+INLINE void prefetch_ahead(np_reading reading, const uint8_t *from, int lines) {
+    if (reading.near) EACH(line, lines) prefetch((uintptr_t)from + (size_t)reading.near + 64u * (unsigned)line);
+    if (reading.far) EACH(line, lines) prefetch_far((uintptr_t)from + (size_t)reading.far + 64u * (unsigned)line);
+}
 
 /* The same pointer, which the compiler can no longer see through. It then adds constant offsets to
  * it as they are, and leaves in memory what it points to. */

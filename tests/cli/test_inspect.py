@@ -30,8 +30,8 @@ def test_memory_is_what_the_engine_takes_and_no_weight_is_read(tmp_path, monkeyp
     path = tiny_model("llama", head_size=32, context=2048).write(tmp_path / "m.gguf", "Q8_0")
     with nopal.load(path) as model:
         sequence = model._engine.sequence()
-        sequence.eval([5] * 300)
-        cache = sequence.cache_bytes
+        model._engine.evaluate(sequence, [5] * 300)
+        cache = sequence.nbytes
     monkeypatch.delattr(Tensor, "raw")
     report = parsed("inspect", path, "-c", 300)
     assert report["memory"]["kv_cache_bytes"] == cache

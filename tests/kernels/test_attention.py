@@ -87,8 +87,8 @@ def test_an_overflowed_token_leaves_nothing_behind_in_the_cache(isa, tmp_path):
     x = np.ones((4, 8))
     x[3] = 1e6  # infinite as f16
     rows = ops.embed(tensors_of(tmp_path, x=x)["x"])
-    sequence = engine_for(ops.attend(rows, rows, rows, 8), 4).sequence()
-    sequence.eval([0])
+    engine = engine_for(ops.attend(rows, rows, rows, 8), 4)
+    engine.evaluate(sequence := engine.sequence(), [0])
     with pytest.raises(nopal.ModelError, match="NaN or infinite"):
-        sequence.eval([1, 2, 3])
-    np.testing.assert_array_equal(sequence.eval([1]), np.ones(8))
+        engine.evaluate(sequence, [1, 2, 3])
+    np.testing.assert_array_equal(engine.evaluate(sequence, [1])[0][0], np.ones(8))

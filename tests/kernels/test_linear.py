@@ -6,7 +6,7 @@ from gguf import GGML_QUANT_SIZES
 from gguf import GGMLQuantizationType as T
 
 import nopal
-from graphs import FLOATS, SCALES, random_matrix, run, tensors_of
+from graphs import FLOATS, SCALES, engine_for, random_matrix, run, tensors_of
 from nopal.graph import ops
 from nopal.graph.interpreter import interpret
 
@@ -105,13 +105,36 @@ def test_fused_stages_equal_the_interpreter(isa, threads, tmp_path):
     np.testing.assert_allclose(run(out, 70, threads=threads), want, atol=2e-6 * np.abs(want).max())
 
 
-@pytest.mark.parametrize("kind", [*FLOATS, T.Q8_0], ids=lambda kind: kind.name)
-def test_a_token_reads_many_panels_in_pairs(isa, kind, tmp_path):
+@each_type
+def test_no_way_to_read_and_no_size_of_step_changes_a_bit(isa, kind, tmp_path, monkeypatch):
     rng = np.random.default_rng(9)
-    columns = 288 if kind == T.Q8_0 else 141
-    x = exact_inputs(rng, 4, columns)
-    got, w = product(tmp_path, x, random_matrix(rng, kind, 17 * 32 - 5, columns))
-    assert_exact(got, x, w)
+    columns = {1: 141, 32: 288, 256: 512}[GGML_QUANT_SIZES[kind][0]]
+    x = exact_inputs(rng, 14, columns)
+    t = tensors_of(tmp_path, x=x, w=random_matrix(rng, kind, 18 * 32 - 5, columns))
+    out = ops.linear(ops.embed(t["x"]), t["w"])
+    expected = run(out, 14)
+    assert_exact(expected, x, np.float64(t["w"].array()))
+    for reading in ("1,2048,0", "2,0,8192", "4,1024,4096"):
+        monkeypatch.setenv("NOPAL_READ", reading)
+        engine = engine_for(out, 14, threads=1)
+        for count in range(1, 14):
+            (found,) = engine.evaluate(engine.sequence(), list(range(count)), all_rows=True)
+            np.testing.assert_array_equal(found, expected[:count])
+
+
+@pytest.mark.parametrize("kinds", [(T.Q4_K, T.Q4_K), (T.Q4_K, T.Q6_K)], ids=["same", "mixed"])
+@pytest.mark.parametrize("streams", [1, 2, 4])
+def test_gated_experts_in_several_streams(isa, kinds, streams, tmp_path, monkeypatch):
+    monkeypatch.setenv("NOPAL_READ", f"{streams},0,0")
+    rng, stacks = np.random.default_rng(10), {}
+    for name, kind in zip(("gate", "up"), kinds, strict=True):
+        stacks[name] = random_matrix(rng, kind, 3 * 150, 256)[0].reshape(3, 150, -1), kind
+    t = tensors_of(tmp_path, x=exact_inputs(rng, 40, 256), scores=rng.random((40, 3)), **stacks)
+    x, chosen = ops.embed(t["x"]), ops.top_k(ops.embed(t["scores"]), 2)
+    gate, up = (ops.linear(x, t[name], indices=chosen) for name in stacks)
+    out = ops.mul(ops.activate(gate, "relu"), up)
+    want = interpret([out], range(40))[0]
+    np.testing.assert_allclose(run(out, 40, threads=1), want, atol=1e-5 * np.abs(want).max())
 
 
 def test_one_stage_multiplies_matrices_of_different_types(isa, tmp_path):

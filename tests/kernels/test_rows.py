@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ import pytest
 import nopal
 from graphs import run, tensors_of
 from nopal.engine import top_k
-from nopal.engine.native import chosen_isa
+from nopal.engine.native import chosen_isa, kernel_sets
 from nopal.graph import ops
 from nopal.graph.interpreter import ACTIVATIONS, interpret
 from nopal.graph.rope import Rope
@@ -57,7 +58,7 @@ def test_a_numpy_op_runs_between_c_ops(isa, tmp_path):
 
 
 @pytest.mark.parametrize(("count", "k"), [(1, 1), (5, 9), (100, 100), (1003, 1), (49153, 40)])
-def test_top_k_is_a_stable_sort(count, k):
+def test_top_k_is_a_stable_sort(isa, count, k):
     values = np.random.default_rng(4).integers(-200, 200, count).astype(np.float32)
     values[count // 2] = -np.inf
     for logits in (values, np.sort(values)):
@@ -68,18 +69,26 @@ def test_a_kernel_set_that_the_cpu_lacks_is_refused(monkeypatch):
     monkeypatch.setenv("NOPAL_ISA", "mmx")
     with pytest.raises(nopal.InputError, match=r"NOPAL_ISA is 'mmx'.*portable"):
         chosen_isa()
+    with pytest.raises(nopal.InputError, match="NOPAL_ISA"):
+        top_k(np.zeros(3, np.float32), 1)
 
 
 def test_the_best_kernel_set_is_the_default(monkeypatch):
     monkeypatch.delenv("NOPAL_ISA", raising=False)
-    has = np._core._multiarray_umath.__cpu_features__
     needs = {
-        "avx512": ["AVX512VNNI", "AVX512BW", "AVX512VL"],
-        "avx2": ["AVX2", "FMA3", "F16C"],
-        "dotprod": ["ASIMDDP"],
-        "neon": ["ASIMD"],
-        "portable": [],
+        "avx512": {"avx512_vnni", "avx512bw", "avx512vl"},
+        "avxvnni": {"avx_vnni"},
+        "avx2": {"avx2", "fma", "f16c"},
+        "i8mm": {"asimddp", "i8mm"},
+        "dotprod": {"asimddp"},
+        "neon": {"asimd"},
+        "portable": set(),
     }
-    best = next(name for name, features in needs.items() if all(map(has.get, features)))
-    stated = os.environ.get("NOPAL_TEST_ISAS", "").split()[:1]
-    assert chosen_isa() in (stated or [best, {"dotprod": "i8mm"}.get(best)])  # numpy omits i8mm
+    if stated := os.environ.get("NOPAL_TEST_ISAS"):  # an emulator shows its host's /proc
+        assert chosen_isa() == stated.split()[0]
+    elif (info := Path("/proc/cpuinfo")).exists():
+        has = set(info.read_text().split())
+        assert list(kernel_sets()) == [name for name, flags in needs.items() if flags <= has]
+        assert chosen_isa() == next(iter(kernel_sets()))
+    else:
+        pytest.skip("reads /proc")

@@ -4,10 +4,6 @@ import numpy as np
 import pytest
 
 import nopal
-from nopal.engine import Engine
-from nopal.files import ModelFile
-from nopal.hooks.manager import hooks_for
-from nopal.hooks.network import build_network
 from references import CASES, IDS, KEPT, stored_logits, worst_error
 
 
@@ -23,20 +19,17 @@ def test_the_context_option_does_not_choose_the_frequencies(path):
 
 
 def test_crossing_the_original_context_and_coming_back(path):
-    with ModelFile(path) as file:
-        engine = Engine(build_network(file, hooks_for(file)))
-    sequence = engine.sequence()
+    model, alone = (nopal.load(path, prefix_cache=0) for _ in range(2))
+    session = model.session()
     for length in range(1, 37):
-        crossed = sequence.eval(IDS[length - 1 : length])
-    np.testing.assert_array_equal(crossed, engine.sequence().eval(IDS[:36]))
+        crossed = session.eval(IDS[length - 1 : length])
+    np.testing.assert_array_equal(crossed, alone.session().eval(IDS[:36]))
 
-    sequence.truncate(20)
-    np.testing.assert_array_equal(sequence.eval(IDS[20:22]), engine.sequence().eval(IDS[:22]))
-
-    for length, reused in ((40, 0), (45, 40), (25, 0), (24, 23)):
-        logits, count = sequence.resume(IDS[:length])
-        np.testing.assert_array_equal(logits, engine.sequence().eval(IDS[:length]))
-        assert count == reused
+    for length, reused in ((20, 0), (40, 0), (45, 40), (25, 0), (24, 23)):
+        reply = session.generate(IDS[:length], max_tokens=1, logprobs=5, temperature=0)
+        fresh = alone.generate(IDS[:length], max_tokens=1, logprobs=5, temperature=0)
+        assert (reply.logprobs, reply.stats.cached_tokens) == (fresh.logprobs, reused)
+    np.testing.assert_array_equal(session.eval(IDS[24:26]), alone.session().eval(IDS[:26]))
 
 
 def test_pinning_the_long_frequencies(path):

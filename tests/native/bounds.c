@@ -9,7 +9,7 @@
 static struct {
     void *memory;
     size_t bytes;
-} held[16];
+} held[24];
 static int held_count, calls;
 
 /* Ends at a guard page, to the last float. */
@@ -43,12 +43,15 @@ static void matrix(const np_kernels *k, int type, int rows, int columns, int tok
     for (int t = 0; t < tokens; t++) k->prepare(&input, t, x);
     uint8_t *scratch = buffer(NP_MULTIPLY_SCRATCH);
     for (int first = 0; first < tokens && first < 3; first++) {
-        int count = tokens - first;
-        k->multiply(panel, &input, first, count, floats((count + NP_TILE_TOKENS - 1) * NP_PANEL), scratch);
+        int count = tokens - first, streams = 1 << first, stride = (count + NP_TILE_TOKENS - 1) * NP_PANEL;
+        k->multiply(&(np_product){.panels = (const uint8_t *[]){panel, panel, panel, panel},
+                                  .reading = {streams, 1024 * first, 4096}, .input = &input, .first = first,
+                                  .count = count, .out = floats(streams * stride), .stride = (size_t)stride},
+                    scratch);
     }
+    k->add_bias(floats(rows), rows, tokens, floats(tokens * NP_PANEL));
+    if (type == NP_F16) k->add_product(panel, columns, floats(tokens * columns), columns, tokens, floats(tokens * NP_PANEL));
     k->place(floats(tokens * NP_PANEL), tokens, rows, floats(tokens * rows), floats(tokens * rows), (size_t)rows);
-    if (k->prefers_pairs(type))
-        k->multiply_pair((const uint8_t *[]){panel, panel}, &input, tokens - 1, floats(2 * NP_PANEL));
     release_all();
 }
 
@@ -70,10 +73,17 @@ static void attention(const np_kernels *k, int type, int size, int count, int la
 
 static void rows(const np_kernels *k, int count) {
     float *x = floats(count), *y = floats(count), *out = floats(count);
-    k->rms_norm(x, y, 1e-5f, out, count);
-    for (int function = NP_IDENTITY; function <= NP_SIGMOID; function++) k->activate(function, x, y, out, count);
-    k->combine(2, x, 3, y, out, count);
-    k->copy_finite(x, out, (size_t)count);
+    k->norm(&(np_norm){.weight = y, .bias = y, .size = count, .centre = count % 2, .eps = 1e-5f}, x, out);
+    for (int function = NP_IDENTITY; function <= NP_FLOOR; function++) k->activate(function, x, y, out, count);
+    k->axpby(2, x, 3, y, out, count);
+    k->multiply_add(x, y, x, out, count);
+    k->clamp(x, -1, 1, out, count);
+    k->all_finite(x, (size_t)count);
+    k->dot_f16(buffer(64 * (size_t)np_ceil_div(count, 32)), x, count);
+    int columns = np_min(count, NP_STRIP);
+    k->scan(&(np_update){.from = floats(count * NP_STRIP), .to = floats(count * NP_STRIP), .q = x, .k = y,
+                         .v = floats(columns), .beta = x, .key_size = count, .columns = columns, .decay = 0.5f, .scale = 1},
+            floats(columns));
     for (int halves = 0; halves < 2; halves++) k->rotate(x, y, count / 2, halves, out);
     int best = np_min(count, 5);
     np_top_k(k, x, count, best, buffer(sizeof(int32_t) * (size_t)best));
@@ -90,7 +100,7 @@ int main(void) {
             int n = sizes[i];
             for (size_t t = 0; t < sizeof types / sizeof *types; t++) {
                 int block = format_of(types[t]).block;
-                matrix(k, types[t], np_min(n, NP_PANEL), block * (block == 256 ? 1 + n % 3 : n), 1 + n % 14);
+                matrix(k, types[t], np_min(n, NP_PANEL), block * (block == 256 ? 1 + n % 3 : n), 1 + n % 19);
             }
             for (int last_key = 0; last_key < 3 * NP_PAGE; last_key += 37) {
                 attention(k, NP_F16, n, 1 + n % 19, last_key);

@@ -1,9 +1,7 @@
 """The families with experts, recurrence or no decoder pass the conformance suite too."""
 
 import numpy as np
-import pytest
 
-from engines import ENGINES
 from nopal.testing import Conformance, tiny_model
 
 TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}{{ eos_token }}{% endfor %}"
@@ -27,12 +25,6 @@ def in_layers(layer="{layer}", **shapes):
 def without_attention(model, layer):
     model.remove(*(f"blk.{layer}.attn_{role}.weight" for role in ("q", "k", "v", "output")))
     return model
-
-
-@pytest.fixture(autouse=True)
-def executor(request):
-    if "native" not in ENGINES and request.node.name.endswith(("numpy", "decode")):
-        pytest.skip("the executor is not among the engines under test")
 
 
 class TestQwenHybrid(Conformance):

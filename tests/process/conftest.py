@@ -15,5 +15,5 @@ def path(tmp_path_factory):
 
 @pytest.fixture
 def model(path):
-    with nopal.load(path, threads=2) as loaded:
+    with nopal.load(path, threads=2, prefix_cache=0) as loaded:
         yield loaded

@@ -10,7 +10,7 @@ import pytest
 
 import nopal
 from children import DEADLINE, linux_only, python
-from nopal.engine import memory
+from nopal.engine import system
 from nopal.testing import tiny_model
 
 PROJECT = Path(__file__).parents[2]
@@ -83,7 +83,7 @@ def test_memory_follows_the_tokens_and_close_frees_it_with_the_threads(large):
 
 def test_an_impossible_request_names_its_size(large, monkeypatch):
     with nopal.load(large) as model:
-        monkeypatch.setattr(memory, "available_memory", lambda: 1 << 30)
+        monkeypatch.setattr(system, "available_memory", lambda: 1 << 30)
         with pytest.raises(nopal.OutOfMemoryError, match=r"131072 tokens needs 4\.0 GiB"):
             model.session().eval([5] * 131072)
 

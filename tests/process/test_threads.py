@@ -4,7 +4,6 @@ import signal
 import subprocess
 import sys
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -12,8 +11,8 @@ import pytest
 
 import nopal
 from children import DEADLINE, linux_only, python
-from nopal.engine import runner
-from nopal.engine.threads import Turns
+from nopal.engine import step
+from nopal.plugin import hookimpl, ops
 
 GREEDY = {"max_tokens": 24, "temperature": 0}
 ENDLESS = [5] * 1_000_000  # this prefill would outlast the deadline many times over
@@ -69,11 +68,15 @@ def test_another_thread_stops_a_long_prefill(model, how):
 
 
 def test_a_step_can_be_cancelled_between_two_stages(model, monkeypatch):
-    monkeypatch.setattr(runner, "SLICE_SECONDS", 0)
-    session, cancel = model.session(), Watched()
-    cancel.busy = cancel
-    with pytest.raises(nopal.CancelledError):
+    monkeypatch.setattr(step, "SLICE_SECONDS", 0)
+    session, cancel, finished = model.session(), threading.Event(), []
+    run_slice = step.Step.run_slice
+    with monkeypatch.context() as patch, pytest.raises(nopal.CancelledError):
+        patch.setattr(
+            step.Step, "run_slice", lambda s: finished.append(run_slice(s)) or cancel.set()
+        )
         session.eval([1, 5], cancel=cancel)
+    assert (finished, session.tokens) == ([False], [])
     assert np.array_equal(session.eval([1, 6]), model.session().eval([1, 6]))
 
 
@@ -105,10 +108,10 @@ def test_ctrl_c_in_a_prefill_ends_nopal_run_with_130(path, tmp_path):
     code = """if True:
         import os, signal
         from nopal.cli import main
-        from nopal.engine.runner import Runner
+        from nopal.engine.step import Step
         signal.signal(signal.SIGINT, signal.default_int_handler)
-        run = Runner.run
-        Runner.run = lambda *arguments: (run(*arguments), os.write(2, b"."))
+        run = Step.run_slice
+        Step.run_slice = lambda step: (run(step), os.write(2, b"."))[0]
         main()
     """
     command = [sys.executable, "-c", code, "run", path, "--raw", "-f", tmp_path / "prompt"]
@@ -130,23 +133,31 @@ def test_python_runs_while_c_computes(path):
         sys.setswitchinterval(1000)
         thread = threading.Thread(target=session.eval, args=([5] * 500_000,), daemon=True)
         thread.start()
-        while True:
+        for _ in range(2000):
             frame = sys._current_frames()[thread.ident]
             if "lib.np_run(" in linecache.getline(frame.f_code.co_filename, frame.f_lineno):
+                print("seen in C", flush=True)
                 break
             time.sleep(0.001)
     """
-    python(code, path)
+    assert python(code, path) == "seen in C\n"
 
 
 def test_the_program_can_exit_while_a_daemon_thread_generates(path):
     code = """
         import threading
-        stream = nopal.load(sys.argv[1], threads=3).generate("Hi", stream=True, temperature=0)
-        next(stream)
-        threading.Thread(target=list, args=(stream,), daemon=True).start()
+        model = nopal.load(sys.argv[1], threads=3)
+        stream = model.generate("Hi", stream=True, temperature=0, logit_bias={2: -1e9})
+        busy = threading.Event()
+        def read():
+            for count, _ in enumerate(stream):
+                if count == 50:
+                    busy.set()
+        thread = threading.Thread(target=read, daemon=True)
+        thread.start()
+        print(busy.wait(60), thread.is_alive(), stream.reply.finish_reason)
     """
-    python(code, path)
+    assert python(code, path) == "True True None\n"
 
 
 def test_more_threads_than_cores_give_the_same_logits(path, model):
@@ -176,34 +187,17 @@ def test_idle_workers_sleep(path):
     python(code, path)
 
 
-def queue_up(turns, owner, cores, work):
-    """Start a thread, and return once it has run or is waiting for its turn."""
-    arrived = threading.Event()
-    thread = threading.Thread(target=turns.run, args=(owner, cores, arrived.set, work), daemon=True)
-    thread.start()
-    assert arrived.wait(DEADLINE)
-    return thread
+def test_a_step_may_call_another_model_but_not_its_own(path, model):
+    called = []
 
+    class Plugin:
+        @hookimpl(wrapper=True)
+        def feed_forward(self):
+            return ops.custom(lambda x: (called[0].session().eval([1]), x)[1], (yield))
 
-def test_models_share_the_cores_and_a_queued_step_holds_none():
-    turns, release, ran = Turns(2), threading.Event(), []
-    threads = [queue_up(turns, "a", 1, release.wait), queue_up(turns, "a", 1, lambda: None)]
-    queue_up(turns, "b", 1, lambda: ran.append("fits")).join(DEADLINE)
-    threads.append(queue_up(turns, "c", 2, lambda: ran.append("too wide")))
-    time.sleep(0.05)
-    assert ran == ["fits"]
-    release.set()
-    for thread in threads:
-        thread.join(DEADLINE)
-    assert ran == ["fits", "too wide"]
-
-
-def test_a_step_may_call_another_model_that_others_wait_for():
-    turns, done = Turns(2), threading.Event()
-
-    def outer():
-        queue_up(turns, "inner", 2, lambda: None)
-        turns.run("inner", 2, lambda: None, done.set)
-
-    queue_up(turns, "outer", 2, outer)
-    assert done.wait(DEADLINE)
+    with nopal.load(path, plugins=[Plugin()]) as outer:
+        called.append(model)
+        assert np.array_equal(outer.session().eval([1, 5]), model.session().eval([1, 5]))
+        called[0] = outer
+        with pytest.raises(nopal.PluginError, match="inside one of its own steps"):
+            outer.session().eval([1, 5])

@@ -12,7 +12,8 @@ from scripted import chatml_file, endless, saying, user
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    with nopal.load(chatml_file(tmp_path_factory.mktemp("m") / "m.gguf"), threads=1) as model:
+    path = chatml_file(tmp_path_factory.mktemp("m") / "m.gguf")
+    with nopal.load(path, threads=1, prefix_cache=0) as model:
         yield model
 
 

@@ -10,13 +10,13 @@ import numpy as np
 
 from nopal.cli import terminal
 from nopal.cli.options import cache_options, file_options, find_model
-from nopal.cli.progress import size_text
 from nopal.errors import ModelError, PluginError
 from nopal.files import ModelFile
 from nopal.hooks import registry
 from nopal.hooks.manager import Hooks, hooks_for
 from nopal.hooks.network import build_network
 from nopal.runtime.inspection import layer_graph, memory_needed
+from nopal.sizes import size_text
 
 ITEMS_SHOWN = 8
 CHARACTERS_SHOWN = 72

@@ -21,7 +21,7 @@ from nopal.convert.plan import plan_for
 from nopal.convert.quality import Report
 from nopal.convert.source import Source, Values, checkpoint_source, gguf_source
 from nopal.convert.writer import Pending, write_gguf
-from nopal.engine.machine import default_threads
+from nopal.engine.system import default_threads
 from nopal.errors import InputError, ModelError
 from nopal.files import ModelFile
 from nopal.hooks.manager import Hooks, hooks_for

@@ -1,7 +1,6 @@
-"""Lower a graph, and run it on the C executor."""
+"""Lower a graph, and run sequences of tokens through it on the C executor."""
 
 from nopal.engine.engine import Engine
 from nopal.engine.native import top_k
-from nopal.engine.sequence import Sequence
 
-__all__ = ["Engine", "Sequence", "top_k"]
+__all__ = ["Engine", "top_k"]

@@ -2,28 +2,39 @@
 
 import threading
 import warnings
-from collections import defaultdict
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
+from functools import partial
+
+import numpy as np
 
 from nopal.checks import whole
-from nopal.engine.machine import default_threads
+from nopal.engine import memory, system
+from nopal.engine.job import Evaluation
+from nopal.engine.layout import KV_TYPES, PAGE
+from nopal.engine.lora import Lora
 from nopal.engine.native import chosen_isa, kernel_sets, lib
-from nopal.engine.program import KV_TYPES, Program
-from nopal.engine.runner import Runner
-from nopal.engine.sequence import Limits, Sequence
+from nopal.engine.pages import PagePool
+from nopal.engine.planner import CHUNK
+from nopal.engine.program import Program
+from nopal.engine.scheduler import Scheduler
+from nopal.engine.sequence import Sequence
+from nopal.engine.threads import Workers
 from nopal.engine.weights import Weights, packed_bytes
-from nopal.errors import InputError, NopalWarning
+from nopal.errors import InputError, NopalWarning, OutOfMemoryError
 from nopal.graph import values
 from nopal.graph.config import MAX_CONTEXT
 from nopal.graph.values import Floats, Value
 from nopal.hooks.network import Network
 
 MAX_THREADS = 1024
+PREFIX_CACHE = 1 << 30  # the default, unless that is over a quarter of the free memory
 
 
 class Engine:
-    """Safe to share between threads and across a fork. A sequence holds all that changes."""
+    """Safe to share between threads and across a fork. Its callers have checked their ids.
+
+    It may use the `workers` of another engine, if only that one's driver calls it.
+    """
 
     def __init__(
         self,
@@ -33,72 +44,111 @@ class Engine:
         context: int | None = None,
         kv_type: str = "f16",
         long_rope: bool = False,
+        prefix_cache: int | None = None,
+        workers: Workers | None = None,
     ) -> None:
         trained = network.config.context
         self.threads = whole(
-            "threads", default_threads() if threads is None else threads, 1, MAX_THREADS
+            "threads", system.default_threads() if threads is None else threads, 1, MAX_THREADS
         )
-        self.context = whole("context", trained if context is None else context, 1, MAX_CONTEXT)
+        longest = trained if network.encoder else MAX_CONTEXT  # its positions are a table
+        self.context = whole("context", trained if context is None else context, 1, longest)
         if not isinstance(kv_type, str) or kv_type.lower() not in KV_TYPES:
             raise InputError(f"kv_type must be {' or '.join(KV_TYPES)}, not {kv_type!r}")
         if not isinstance(long_rope, bool):
             raise InputError(f"long_rope must be True or False, not {long_rope!r}")
+        if prefix_cache is not None:
+            prefix_cache = whole("prefix_cache", prefix_cache, 0, 1 << 62)
         if self.context > trained:
             message = f"the context is {self.context}, but the model was trained for {trained}"
             warnings.warn(message, NopalWarning, stacklevel=2)
+        self.network = network
         self.isa = chosen_isa()
         self.kv_type = kv_type.lower()
-        self._limits = Limits(network.config.vocab, self.context, long_rope)
+        self.long_rope = long_rope
         graph = values.ordered([network.logits, *network.stages.values()])
-        self._runner = Runner(Weights(graph, self.threads), self.threads)
-        self._logits = self._last = self._compile([network.logits])
-
-    @property
-    def closed(self) -> bool:
-        return self._runner.closed
+        self.weights = Weights(graph, self.threads)
+        self.workers = workers or Workers(self.threads)
+        self.logits = self._other = self._compile([network.logits])
+        if prefix_cache is None:
+            prefix_cache = min(PREFIX_CACHE, (system.available_memory() or PREFIX_CACHE * 4) // 4)
+        free = partial(_free, self.workers, self.weights)
+        self.scheduler = Scheduler(PagePool(prefix_cache), self.workers, free)
+        if any(isinstance(value, values.Linear) and value.chosen for value in graph):
+            self.scheduler.planner.chunk = 2 * CHUNK  # each expert sees only some of the tokens
 
     def close(self) -> None:
-        self._runner.close()
+        self.scheduler.close()
 
-    def sequence(self) -> Sequence:
-        return Sequence(self._runner, self._logits, self._limits)
+    def sequence(
+        self, lora: Lora | None = None, outputs: Iterable[Value] | None = None
+    ) -> Sequence:
+        """One for the logits, which shares its prefixes; or one for other values of the network."""
+        self.scheduler.check_open()
+        program = self.logits
+        if outputs is not None and (wanted := list(outputs)) != program.outputs:
+            program = self._other
+            program = self._other = program if program.outputs == wanted else self._compile(wanted)
+        return Sequence(self.scheduler.pool, program, lora, self.long_rope, outputs is None)
+
+    def evaluation(
+        self,
+        sequence: Sequence,
+        ids: list[int],
+        wanted: int,
+        receive: Callable[[int, list[Floats]], None],
+        cancel: threading.Event | None = None,
+        **flags: bool,
+    ) -> Evaluation:
+        return Evaluation(
+            sequence, ids, wanted, receive, context=self.context, cancel=cancel, **flags
+        )
 
     def evaluate(
         self,
-        outputs: Iterable[Value],
-        ids: Iterable[int],
-        cancel: threading.Event | None = None,
+        sequence: Sequence,
+        ids: list[int],
         *,
+        all_rows: bool = False,
+        cancel: threading.Event | None = None,
         finite: bool = True,
     ) -> list[Floats]:
-        """Every token's row of any of the network's values. `finite=False` lets NaN through."""
-        program, wanted = self._last, list(outputs)
-        if not wanted:
-            return []
-        if program.outputs != wanted:
-            program = self._last = self._compile(wanted)
-        return Sequence(self._runner, program, self._limits).outputs(ids, True, cancel, finite)
+        """Append tokens, and return each output's last row or all. A failure appends none."""
+        rows = len(ids) if all_rows else 1
+        results = _arrays(rows, [value.width for value in sequence.program.outputs])
 
-    @contextmanager
-    def profile(self) -> Iterator[dict[str, float]]:
-        """Fill a dict, when the block ends, with the seconds that sequences spent in each stage."""
-        program, totals = self._logits, defaultdict[str, float](float)
-        seconds = program.time_stages()
-        before = list(seconds)
-        yield totals
-        for stage, start, end in zip(program.stages, before, seconds, strict=True):
-            totals[stage.describe()] += end - start
+        def receive(first: int, found: list[Floats]) -> None:
+            for result, some in zip(results, found, strict=True):
+                result[first : first + len(some)] = some
+
+        flags = {"lasting": True, "finite": finite}
+        self.scheduler.run([self.evaluation(sequence, ids, rows, receive, cancel, **flags)])
+        return results
 
     def decode_bytes(self, position: int) -> int:
-        """What one token at this position reads: each matrix, and the keys and values it sees."""
-        total = 0
-        for stage in self._logits.stages:
-            total += sum(packed_bytes(matrix.weight) for matrix in stage.matrices)
+        """What one token at this position reads: its matrices, keys, values and state."""
+        total = self.logits.layout.state_bytes
+        for stage in self.logits.stages:
+            for matrix in stage.matrices:
+                size = packed_bytes(matrix.weight)
+                total += size // matrix.weight.shape[0] * matrix.chosen if matrix.chosen else size
             if isinstance(op := stage.op, values.Attend):
                 page = lib.np_cache_bytes(KV_TYPES[self.kv_type], op.kv_heads, op.head_size)
-                total += page * min(position + 1, op.window or MAX_CONTEXT) // lib.NP_PAGE
+                total += page * min(position + 1, op.window or MAX_CONTEXT) // PAGE
         return total
 
     def _compile(self, outputs: list[Value]) -> Program:
-        self._runner.check(None)
-        return Program(outputs, self._runner.weights, kernel_sets()[self.isa], self.kv_type)
+        return Program(outputs, self.weights, kernel_sets()[self.isa], self.kv_type)
+
+
+def _free(workers: Workers, weights: Weights) -> None:
+    workers.close()
+    weights.close()
+
+
+def _arrays(rows: int, widths: list[int]) -> list[Floats]:
+    memory.require(4 * rows * sum(widths), f"returning results for {rows} tokens")
+    try:
+        return [np.empty((rows, width), np.float32) for width in widths]
+    except MemoryError as error:
+        raise OutOfMemoryError(f"cannot hold results for {rows} tokens: {error}") from None

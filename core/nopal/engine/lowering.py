@@ -2,13 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from nopal.graph import values
 from nopal.graph.rope import Rope
 from nopal.graph.values import Value
 
-MAX_MATRICES = 3
+MAX_MATRICES = 4  # NP_MATRICES in api.h
 
 
 @values.node
@@ -18,91 +18,116 @@ class Angles(Value):
     rope: Rope
 
 
+@values.node
+class Gather(Value):
+    """The wanted tokens' rows of a value that was computed for every token."""
+
+
 @dataclass(eq=False)
-class Stage:
-    """One op of the executor. `inputs` are in the positions that np_op in api.h gives them."""
+class Fused:
+    """One stage of the executor. `inputs` are in the positions that np_op in api.h gives them."""
 
     op: Value
     inputs: list[Value | None]
     outputs: list[Value]
-    tail: bool  # no later token depends on it, so it runs only for tokens whose output is wanted
+    wanted: bool = False  # no later token depends on it, so it runs only for the wanted rows
     matrices: tuple[values.Linear, ...] = ()
-    norm: values.RmsNorm | None = None
-    gate: str | None = None  # the activation, if the result is gate(first matrix) * second
+    norm: values.Norm | None = None
+    function: str | None = None  # applied to the op; a second matrix's product multiplies that
+    factor: float = 1.0  # which scales a product before the residual is added
 
     def describe(self) -> str:
         """The ops that were fused into this stage, in order."""
+        name = self.op.describe()[0]
         if isinstance(self.op, values.Attend):
-            return "rope + cache + attend" if self.inputs[3] else "cache + attend"
-        if not self.matrices:
-            spelt: dict[type, str] = {values.RmsNorm: "rms_norm", values.Rotate: "rope"}
-            return spelt.get(type(self.op), type(self.op).__name__.lower())
-        names = (m.weight.name.removesuffix(".weight").split(".")[-1] for m in self.matrices)
-        roles = ", ".join(dict.fromkeys(names))
-        parts = [
-            self.norm and "rms_norm",
-            f"linear({roles})",
-            self.gate and f"{self.gate} + mul",
-            self.inputs[1] and "add",
-        ]
+            parts = [self.inputs[3] and "rope", self.op.causal and self.inputs[1] and "cache", name]
+        elif self.matrices:
+            names = (m.weight.name.removesuffix(".weight").split(".")[-1] for m in self.matrices)
+            parts = [
+                self.norm and self.norm.describe()[0],
+                f"linear({', '.join(dict.fromkeys(names))})",
+                self.function,
+                self.function and len(self.matrices) == 2 and "mul",
+                self.factor != 1 and "scale",
+                self.inputs[1] and "add",
+            ]
+        else:
+            parts = [name, self.function]
         return " + ".join(part for part in parts if isinstance(part, str))
 
 
-def lower(outputs: Sequence[Value]) -> list[Stage]:
-    """The stages that compute the outputs, in the order to run them."""
-    return _Lowering(outputs).stages()
+def lower(outputs: Sequence[Value]) -> tuple[list[Fused], list[Value]]:
+    """The stages in the order to run them, and the values that hold the outputs' wanted rows."""
+    return _with_gathers(_Lowering(outputs).stages(), outputs)
 
 
 class _Lowering:
     def __init__(self, outputs: Sequence[Value]) -> None:
         self.order = values.ordered(outputs)
         self.users: dict[Value, list[Value | None]] = defaultdict(list)
+        remembered: list[Value] = []
         for value in self.order:
-            for source in value.inputs:
+            for source in _operands(value):
                 self.users[source].append(value)
+            if value.mixes_tokens:
+                remembered += _operands(value)[1:] if isinstance(value, values.Attend) else [value]
         for value in outputs:
             self.users[value].append(None)
-        cached = [x for v in self.order if isinstance(v, values.Attend) for x in v.inputs[1:]]
-        self.for_every_token = set(values.ordered(cached))
+        self.for_every_token = set(values.ordered(remembered))
         self.absorbed: set[Value] = set()
         self.angles: dict[Rope, Angles] = {}
 
-    def stages(self) -> list[Stage]:
+    def stages(self) -> list[Fused]:
         # Users come first, so that a value is absorbed before it can become a stage.
-        backwards = [self.stage(v) for v in reversed(self.order) if v not in self.absorbed]
-        tables = [Stage(table, [], [table], tail=False) for table in self.angles.values()]
+        backwards = [
+            replace(self.stage(value), wanted=value not in self.for_every_token)
+            for value in reversed(self.order)
+            if value not in self.absorbed
+        ]
+        tables = [Fused(table, [], [table]) for table in self.angles.values()]
         return tables + _share_inputs(backwards[::-1])
 
-    def stage(self, value: Value) -> Stage:
-        tail = value not in self.for_every_token
+    def stage(self, value: Value) -> Fused:
         match value:
             case values.Linear():
-                return self.linear(value, tail, value)
-            case values.Add(inputs=(a, b)):
-                for product, residual in ((b, a), (a, b)):
-                    if isinstance(product, values.Linear) and self.absorb(product):
-                        return self.linear(value, tail, product, residual=residual)
-            case values.Mul(inputs=(a, b)):
+                return self.linear(value, value)
+            case values.Scale(inputs=(values.Linear() as product,)) if self.absorb(product):
+                return replace(self.linear(value, product), factor=value.factor)
+            case values.Activate(inputs=(values.Linear() as product,)) if self.absorb(product):
+                return replace(self.linear(value, product), function=value.function)
+            case values.Activate(inputs=(values.Conv() as conv,)) if (
+                value in self.for_every_token and self.absorb(conv)
+            ):
+                return Fused(conv, [*conv.inputs], [value], function=value.function)
+            case values.Add(inputs=(a, b)) if a.width == b.width:
+                for branch, residual in ((b, a), (a, b)):
+                    match branch:
+                        case values.Linear() if self.absorb(branch):
+                            return self.linear(value, branch, residual=residual)
+                        case values.Scale(inputs=(values.Linear() as product,)) if self.absorb(
+                            branch, product
+                        ):
+                            fused = self.linear(value, product, residual=residual)
+                            return replace(fused, factor=branch.factor)
+            case values.Mul(inputs=(a, b)) if a.width == b.width:
                 for pair in ((a, b), (b, a)):
                     match pair:
                         case (
                             values.Activate(inputs=(values.Linear() as gate,)) as activated,
                             values.Linear() as up,
-                        ) if gate.inputs == up.inputs and self.absorb(activated, gate, up):
-                            return self.linear(value, tail, gate, up, gate=activated.function)
-            case values.Attend(inputs=(values.Rotate() as q, values.Rotate() as k, v)) if (
-                q.rope == k.rope
-                and q.head_size == k.head_size == value.head_size
-                and self.absorb(q, k)
-            ):
-                return Stage(value, [*q.inputs, *k.inputs, v, self.table(q.rope)], [value], tail)
+                        ) if (
+                            gate.inputs == up.inputs
+                            and gate.weight.shape == up.weight.shape
+                            and self.absorb(activated, gate, up)
+                        ):
+                            return replace(
+                                self.linear(value, gate, up), function=activated.function
+                            )
             case values.Attend():
-                return Stage(value, [*value.inputs, None], [value], tail)
+                return self.attend(value)
             case values.Rotate():
-                return Stage(value, [*value.inputs, self.table(value.rope)], [value], tail)
-            case values.RmsNorm():
-                return Stage(value, [*value.inputs], [value], tail, norm=value)
-        return Stage(value, [*value.inputs], [value], tail)
+                return Fused(value, [*value.inputs, self.table(value.rope)], [value])
+        return Fused(value, [*value.inputs], [value])
 
     def absorb(self, *parts: Value) -> bool:
         """Take the values into the stage being made, unless something else needs one of them."""
@@ -111,35 +136,51 @@ class _Lowering:
             self.absorbed.update(parts)
         return private
 
+    def attend(self, value: values.Attend) -> Fused:
+        operands = _operands(value)
+        inputs: list[Value | None] = [*operands, None, None, None][:4]
+        turned = [x for x in operands[:2] if isinstance(x, values.Rotate)]
+        if (
+            len(turned) == len(operands[:2])
+            and all((x.rope, x.head_size) == (turned[0].rope, value.head_size) for x in turned)
+            and self.absorb(*turned)
+        ):
+            inputs[: len(turned)] = [x.inputs[0] for x in turned]
+            inputs[3] = self.table(turned[0].rope)
+        return Fused(value, inputs, [value])
+
     def linear(
-        self,
-        result: Value,
-        tail: bool,
-        *matrices: values.Linear,
-        residual: Value | None = None,
-        gate: str | None = None,
-    ) -> Stage:
-        x = matrices[0].inputs[0]
-        norm: values.RmsNorm | None = None
-        if isinstance(x, values.RmsNorm) and all(
-            isinstance(user, values.Linear) for user in self.users[x]
+        self, result: Value, *matrices: values.Linear, residual: Value | None = None
+    ) -> Fused:
+        x, *choices = matrices[0].inputs
+        norm: values.Norm | None = None
+        if isinstance(x, values.Norm) and all(
+            isinstance(user, values.Linear) and user.weight.shape[-1] == x.width
+            for user in self.users[x]
         ):
             self.absorbed.add(x)
             norm = x
             x = x.inputs[0]
-        return Stage(matrices[0], [x, residual], [result], tail, matrices, norm, gate)
+        return Fused(matrices[0], [x, residual, *choices], [result], False, matrices, norm)
 
     def table(self, rope: Rope) -> Angles:
         return self.angles.setdefault(rope, Angles((), rope.width, rope))
 
 
-def _share_inputs(stages: list[Stage]) -> list[Stage]:
+def _operands(value: Value) -> tuple[Value, ...]:
+    """Attention that is not causal keeps no cache, so it cannot read its source's."""
+    if isinstance(value, values.Attend) and not value.causal:
+        return (value.inputs[0], *value.keys_and_values)
+    return value.inputs
+
+
+def _share_inputs(stages: list[Fused]) -> list[Fused]:
     """Join plain products of one input, such as Q, K and V, so that it is quantized once."""
-    joined: list[Stage] = []
-    open_groups: dict[tuple[Value, bool], Stage] = {}
+    joined: list[Fused] = []
+    open_groups: dict[object, Fused] = {}
     for stage in stages:
-        if stage.matrices and not stage.gate and stage.inputs[1] is None:
-            key = (stage.op.inputs[0], stage.tail)
+        if stage.matrices and not stage.function and stage.factor == 1 and not stage.inputs[1]:
+            key = (stage.op.inputs, stage.matrices[0].weight.shape[-1], stage.wanted)
             group = open_groups.get(key)
             if group is not None and len(group.matrices) < MAX_MATRICES:
                 group.matrices += stage.matrices
@@ -148,3 +189,21 @@ def _share_inputs(stages: list[Stage]) -> list[Stage]:
             open_groups[key] = stage
         joined.append(stage)
     return joined
+
+
+def _with_gathers(stages: list[Fused], outputs: Sequence[Value]) -> tuple[list[Fused], list[Value]]:
+    ordered: list[Fused] = []
+    rows = {value: value for stage in stages if stage.wanted for value in stage.outputs}
+
+    def wanted_rows(value: Value) -> Value:
+        if value not in rows:
+            rows[value] = gather = Gather((value,), value.width)
+            ordered.append(Fused(gather, [value], [gather], wanted=True))
+        return rows[value]
+
+    for stage in stages:
+        if stage.wanted:
+            count = 1 if isinstance(stage.op, values.Attend) else len(stage.inputs)
+            stage.inputs[:count] = [x and wanted_rows(x) for x in stage.inputs[:count]]
+        ordered.append(stage)
+    return ordered, [wanted_rows(value) for value in outputs]

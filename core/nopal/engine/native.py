@@ -60,6 +60,8 @@ def top_k(logits: NDArray[np.float32], k: int) -> NDArray[np.int32]:
     values = np.ascontiguousarray(logits, np.float32).ravel()
     ids = np.empty(min(whole("k", k, 1, 1 << 62), len(values)), np.int32)
     if len(ids):
-        best = next(iter(kernel_sets().values()))
-        lib.np_top_k(best, floats(values), len(values), len(ids), ffi.from_buffer("int32_t[]", ids))
+        kernels = kernel_sets()[chosen_isa()]
+        lib.np_top_k(
+            kernels, floats(values), len(values), len(ids), ffi.from_buffer("int32_t[]", ids)
+        )
     return ids

@@ -6,35 +6,29 @@ from typing import Any
 
 import numpy as np
 
-from nopal.engine.lowering import Angles, Stage, lower
+from nopal.engine.layout import KV_TYPES, Layout
+from nopal.engine.lowering import Angles, Fused, Gather, lower
 from nopal.engine.native import ffi, floats, lib
+from nopal.engine.reading import Reader
 from nopal.engine.weights import Weights, kernel_type
+from nopal.files import Tensor
 from nopal.graph import values
 from nopal.graph.values import Value
 
-KV_TYPES: dict[str, int] = {"f16": lib.NP_F16, "q8_0": lib.NP_Q8_0}
-_KINDS: dict[type, int] = {
-    values.Embed: lib.NP_EMBED,
-    values.Linear: lib.NP_LINEAR,
-    values.RmsNorm: lib.NP_RMS_NORM,
-    Angles: lib.NP_ANGLES,
-    values.Rotate: lib.NP_ROTATE,
-    values.Attend: lib.NP_ATTEND,
-    values.Activate: lib.NP_ACTIVATE,
-    values.Add: lib.NP_ADD,
-    values.Mul: lib.NP_MUL,
-    values.Scale: lib.NP_SCALE,
-    values.Custom: lib.NP_CUSTOM,
+Fields = dict[str, Any]
+
+_PLAIN: dict[type, str] = {  # the ops that have no settings
+    values.Position: "position",
+    Gather: "gather",
+    values.Add: "add",
+    values.Mul: "mul",
+    values.Divide: "divide",
+    values.Softmax: "softmax",
+    values.Sum: "sum",
+    values.TopK: "top_k",
+    values.Take: "take",
+    values.WeightedSum: "weighted_sum",
 }
-
-
-def page_bytes(graph: Sequence[Value], kv_type: str) -> int:
-    """The size of one page of these values' KV cache."""
-    return sum(
-        lib.np_cache_bytes(KV_TYPES[kv_type], value.kv_heads, value.head_size)
-        for value in graph
-        if isinstance(value, values.Attend)
-    )
 
 
 class Program:
@@ -44,123 +38,166 @@ class Program:
         self, outputs: Sequence[Value], weights: Weights, kernels: Any, kv_type: str
     ) -> None:
         self.outputs = outputs
-        self.stages = lower(outputs)
-        self.page_bytes = 0
+        self.layout = Layout(values.ordered(outputs), kv_type)
+        self.stages, results = lower(outputs)
         self._weights = weights
         self._kv_type = kv_type
         self._kept: list[Any] = []  # what the structs point to
-        self.slots, sizes = _assign_slots(self.stages, outputs)
+        self.slots, sizes = _assign_slots(self.stages, results)
+        self.results = [self.slots[value] for value in results]
         self.ops = ffi.new("np_op[]", [self._op(stage) for stage in self.stages])
-        self.c = ffi.new(
-            "np_program *", [kernels, self.ops, len(self.stages), KV_TYPES[kv_type], sizes]
-        )
+        fields = {"kernels": kernels, "ops": self.ops, "op_count": len(self.ops), "floats": sizes}
+        self.c = ffi.new("np_program *", fields)
+        self.reader = Reader(self.stages, self.ops)
         # The sequence lengths past which some RoPE changes its frequencies.
         ropes = [stage.op.rope for stage in self.stages if isinstance(stage.op, Angles)]
         self.switches = sorted(rope.long_after for rope in ropes if rope.long_frequencies)
 
-    def time_stages(self) -> Any:
-        """Start keeping each stage's total seconds, and return that array."""
-        if not self.c.seconds:
-            self._seconds = self.c.seconds = ffi.new("double[]", len(self.stages))
-        return self._seconds
-
-    def _op(self, stage: Stage) -> dict[str, Any]:
-        op: dict[str, Any] = {
-            "kind": _KINDS[type(stage.op)],
-            "tail": stage.tail,
+    def _op(self, stage: Fused) -> Fields:
+        name, settings = self._settings(stage)
+        return {
+            "kind": _constant(name),
             "in": [{} if x is None else self.slots[x][0] for x in stage.inputs],
             "out": self.slots[stage.outputs[0]][0],
-        }
-        if stage.norm is not None:
-            weight = stage.norm.weight
-            op |= {"norm": self._weights.vector(weight), "norm_width": weight.shape[0]}
-            op["eps"] = stage.norm.eps
-        for source in stage.inputs:
-            if isinstance(source, Angles):
-                op["halves"] = source.rope.pairing == "halves"
-        return op | self._particulars(stage)
+        } | ({} if settings is None else {name: settings})
 
-    def _particulars(self, stage: Stage) -> dict[str, Any]:
-        match stage.op:
-            case values.Embed() as embed:
-                return {"matrices": [self._matrix(embed, embed)]}
+    def _settings(self, stage: Fused) -> tuple[str, Any]:
+        """The op's kind, and its member of np_op's union."""
+        match op := stage.op:
+            case values.Embed():
+                return "embed", self._matrix(op.weight, op)
+            case values.Constant():
+                return "constant", self._floats(op.row)
             case values.Linear():
-                outputs = stage.outputs * 2 if stage.gate else stage.outputs
-                matrices = list(map(self._matrix, stage.matrices, outputs))
-                function = _function(stage.gate or "identity")
-                return {"matrices": matrices, "matrix_count": len(matrices), "function": function}
+                return "linear", self._linear(stage, op)
+            case values.Norm():
+                return "norm", self._norm(op)
             case Angles(rope=rope):
-                long = self._floats(rope.long_frequencies) if rope.long_frequencies else ffi.NULL
-                return {
+                return "angles", {
                     "frequencies": self._floats(rope.frequencies),
-                    "long_frequencies": long,
+                    "long_frequencies": self._floats(rope.long_frequencies or None),
                     "long_after": rope.long_after,
-                    "factor": rope.magnitude,
+                    "magnitude": rope.magnitude,
                 }
-            case values.Rotate(head_size=head_size):
-                return {"head_size": head_size}
-            case values.Attend() as attend:
-                offset = self.page_bytes
-                self.page_bytes += page_bytes([attend], self._kv_type)
-                return {
-                    "head_size": attend.head_size,
-                    "factor": attend.scale,
-                    "window": attend.window,
-                    "softcap": attend.softcap,
-                    "cache_offset": offset,
+            case values.Rotate():
+                return "rotate", _heads(op.head_size, stage.inputs[1])
+            case values.Attend():
+                return "attend", self._attend(stage, op)
+            case values.Conv():
+                return "conv", {
+                    "weights": self._floats(self._weights.vectors[op.weight].T),
+                    "taps": op.taps,
+                    "function": _constant(stage.function or "identity"),
+                    "offset": self.layout.offsets[op],
                 }
-            case values.Activate(function=name):
-                return {"function": _function(name)}
-            case values.Scale(factor=factor):
-                return {"factor": factor}
-            case values.Custom(constants=constants, address=address):
-                pointers = ffi.new("float *[]", [self._floats(c) for c in constants])
-                sizes = ffi.new("int64_t[]", [c.size for c in constants])
+            case values.Scan():
+                offset = {"offset": self.layout.offsets[op]}
+                return "scan", _copied(op, "key_size", "value_size", "scale") | offset
+            case values.Slice():
+                return "slice", _copied(op, "start", "size", "period")
+            case values.Concat():
+                return "concat", _copied(op, "heads")
+            case values.Activate():
+                return "activate", {"function": _constant(op.function)}
+            case values.Scale():
+                return "scale", _copied(op, "factor")
+            case values.Clamp():
+                return "clamp", _copied(op, "low", "high")
+            case values.Custom():
+                pointers = ffi.new("float *[]", [self._floats(c) for c in op.constants])
+                sizes = ffi.new("int64_t[]", [c.size for c in op.constants])
                 self._kept += [pointers, sizes]
-                return {
-                    "custom": ffi.cast("nopal_op *", address),
+                return "custom", {
+                    "function": ffi.cast("nopal_op *", op.address),
                     "constants": pointers,
-                    "constant_sizes": sizes,
-                    "constant_count": len(constants),
+                    "sizes": sizes,
+                    "count": len(op.constants),
                 }
-        return {}
+        return _PLAIN[type(op)], None
 
-    def _matrix(self, source: values.Linear | values.Embed, out: Value) -> dict[str, Any]:
+    def _linear(self, stage: Fused, op: values.Linear) -> Fields:
+        outputs = stage.outputs * 2 if stage.function else stage.outputs
         return {
-            "panels": self._weights.panels(source.weight),
-            "bias": self._weights.vector(getattr(source, "bias", None)),
-            "type": kernel_type(source.weight),
-            "rows": source.weight.shape[0],
+            "matrices": [
+                self._matrix(matrix.weight, out) | {"bias": self._vector(matrix.bias)}
+                for matrix, out in zip(stage.matrices, outputs, strict=False)
+            ],
+            "count": len(stage.matrices),
+            "columns": op.weight.shape[-1],
+            "function": _constant(stage.function or "identity"),
+            "experts": op.weight.shape[0] if op.chosen else 0,
+            "factor": stage.factor,
+            "norm": self._norm(stage.norm) if stage.norm else {},
+        }
+
+    def _matrix(self, weight: Tensor, out: Value) -> Fields:
+        return {
+            "panels": self._weights.panels(weight),
+            "type": kernel_type(weight),
+            "rows": weight.shape[-2],
+            "number": self._weights.numbers[weight],
             "out": self.slots[out][0],
         }
 
+    def _norm(self, op: values.Norm) -> Fields:
+        vectors = {"weight": self._vector(op.weight), "bias": self._vector(op.bias)}
+        return _copied(op, "size", "centre", "eps") | vectors
+
+    def _attend(self, stage: Fused, op: values.Attend) -> Fields:
+        fields = _copied(op, "kv_heads", "window", "causal", "scale", "softcap")
+        fields |= {"heads": _heads(op.head_size, stage.inputs[3]), "sinks": self._vector(op.sinks)}
+        if not op.causal:
+            return fields | {"kv_type": lib.NP_F16}
+        return fields | {
+            "kv_type": KV_TYPES[self._kv_type],
+            "table": self.layout.windows.index(op.window),
+            "offset": self.layout.offsets[op.source or op],
+        }
+
+    def _vector(self, tensor: Tensor | None) -> Any:
+        return self._floats(tensor and self._weights.vectors[tensor])
+
     def _floats(self, numbers: Any) -> Any:
+        if numbers is None:
+            return ffi.NULL
         self._kept.append(floats(np.ascontiguousarray(numbers, np.float32)))
         return self._kept[-1]
 
 
-def _function(name: str) -> int:
+def _constant(name: str) -> int:
     return int(getattr(lib, f"NP_{name.upper()}"))
 
 
+def _copied(op: Value, *names: str) -> Fields:
+    return {name: getattr(op, name) for name in names}
+
+
+def _heads(size: int, angles: Value | None) -> Fields:
+    if isinstance(angles, Gather):
+        angles = angles.inputs[0]
+    halves = isinstance(angles, Angles) and angles.rope.pairing == "halves"
+    return {"head_size": size, "halves": halves}
+
+
 def _assign_slots(
-    stages: list[Stage], outputs: Sequence[Value]
+    stages: list[Fused], results: Sequence[Value]
 ) -> tuple[dict[Value, Any], list[int]]:
     """Give each value an np_slot, reusing those of values that are dead. Also the rows' sizes."""
     last_use = {x: stage for stage in stages for x in stage.inputs if x is not None}
-    for value in outputs:
+    for value in results:
         last_use.pop(value, None)
     free: dict[tuple[int, bool], list[Any]] = defaultdict(list)
     slots: dict[Value, Any] = {}
     sizes = [0, 0]
     for stage in stages:
         for value in stage.outputs:
-            if spare := free[value.width, stage.tail]:
+            if spare := free[value.width, stage.wanted]:
                 slots[value] = spare.pop()
             else:
-                slots[value] = ffi.new("np_slot *", [sizes[stage.tail], value.width, stage.tail])
-                sizes[stage.tail] += -(-value.width // 16) * 16  # keeps each on a cache line
+                slot = {"offset": sizes[stage.wanted], "width": value.width, "wanted": stage.wanted}
+                slots[value] = ffi.new("np_slot *", slot)
+                sizes[stage.wanted] += -(-value.width // 16) * 16  # keeps each on a cache line
         for source in dict.fromkeys(stage.inputs):
             if source is not None and last_use.get(source) is stage:
-                free[source.width, bool(slots[source].tail)].append(slots[source])
+                free[source.width, bool(slots[source].wanted)].append(slots[source])
     return slots, sizes

@@ -1,19 +1,22 @@
 """A model's weights in memory: one copy, with the matrices packed for the kernels."""
 
 import warnings
+import zlib
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from math import prod
 from typing import Any
 
 import numpy as np
 
-from nopal.engine.memory import allocate, size_text
-from nopal.engine.native import ffi, floats, lib
+from nopal.engine.memory import allocate, require
+from nopal.engine.native import ffi, lib
 from nopal.errors import NopalError, NopalWarning, OutOfMemoryError
 from nopal.files import Tensor
 from nopal.files.types import F16
-from nopal.graph import values
-from nopal.graph.values import Value
+from nopal.graph.values import Floats, Value
+from nopal.sizes import size_text
 
 _PIECE = 256 << 10  # bytes read at a time, so that they are still in cache when they are packed
 _STRETCH = 16 << 20  # bytes that one thread takes on, so that two never fault in the same page
@@ -22,13 +25,16 @@ _MOST_READERS = 8
 
 def kernel_type(tensor: Tensor) -> int:
     """The type that a matrix is held in: its own, or F16 if that has no kernel."""
-    has_kernel = lib.np_panel_bytes(tensor.type, tensor.shape[1])
+    has_kernel = lib.np_panel_bytes(tensor.type, tensor.shape[-1])
     return int(tensor.type if has_kernel else F16)
 
 
 def packed_bytes(tensor: Tensor) -> int:
-    panels = -(-tensor.shape[0] // lib.NP_PANEL)
-    return int(panels * lib.np_panel_bytes(kernel_type(tensor), tensor.shape[1]))
+    """In a stack, each matrix starts a panel."""
+    *stack, rows, columns = tensor.shape
+    return int(
+        prod(stack) * -(-rows // lib.NP_PANEL) * lib.np_panel_bytes(kernel_type(tensor), columns)
+    )
 
 
 class Weights:
@@ -36,20 +42,18 @@ class Weights:
 
     def __init__(self, graph: Iterable[Value], threads: int) -> None:
         self._offsets: dict[Tensor, int] = {}
-        self._vectors: dict[Tensor, Any] = {}
+        self.vectors: dict[Tensor, Floats] = {}
         self.nbytes = 0
+        self._checksum: int | None = None
         for value in graph:
-            if (
-                isinstance(value, values.Linear | values.Embed)
-                and value.weight not in self._offsets
-            ):
-                self._offsets[value.weight] = self.nbytes
-                self.nbytes += packed_bytes(value.weight)
-            if isinstance(value, values.Linear) and value.bias is not None:
-                self._vectors[value.bias] = floats(value.bias.array())
-            if isinstance(value, values.RmsNorm):
-                self._vectors[value.weight] = floats(value.weight.array())
-        self.memory = allocate(self.nbytes, "holding the weights")
+            self.vectors |= {tensor: tensor.array() for tensor in value.vectors}
+            for tensor in value.matrices:
+                if tensor not in self._offsets:
+                    self._offsets[tensor] = self.nbytes
+                    self.nbytes += -(-packed_bytes(tensor) // 64) * 64
+        self.numbers = {tensor: number for number, tensor in enumerate(self._offsets)}
+        require(self.nbytes, purpose := "holding the weights")
+        self.memory = allocate(self.nbytes, purpose)
         # If this is interrupted, a reader may still be writing, so only its reference frees it.
         self._pack_all(min(threads, _MOST_READERS))
         _warn_of_expansion([t for t in self._offsets if kernel_type(t) != t.type])
@@ -57,14 +61,24 @@ class Weights:
     def panels(self, tensor: Tensor) -> Any:
         return self.memory + self._offsets[tensor]
 
-    def vector(self, tensor: Tensor | None) -> Any:
-        return ffi.NULL if tensor is None else self._vectors[tensor]
+    def checksum(self) -> int:
+        if self._checksum is None:
+            checksum = zlib.crc32(ffi.buffer(self.memory, self.nbytes))
+            for vector in self.vectors.values():
+                checksum = zlib.crc32(vector.data, checksum)
+            self._checksum = checksum
+        return self._checksum
 
     def close(self) -> None:
         ffi.release(self.memory)
 
     def _pack_all(self, threads: int) -> None:
-        work = [(t, rows) for t in self._offsets for rows in _cut(t, range(t.shape[0]), _STRETCH)]
+        work = [
+            (matrix, rows, self.panels(tensor) + number * packed_bytes(matrix))
+            for tensor in self._offsets
+            for number, matrix in enumerate(_matrices(tensor))
+            for rows in _cut(matrix, range(matrix.shape[0]), _STRETCH)
+        ]
         readers = ThreadPoolExecutor(threads, "nopal-load")
         try:
             for task in [readers.submit(self._pack, *stretch) for stretch in work]:
@@ -76,7 +90,7 @@ class Weights:
         finally:
             readers.shutdown(cancel_futures=True)
 
-    def _pack(self, tensor: Tensor, stretch: range) -> None:
+    def _pack(self, tensor: Tensor, stretch: range, panels: Any) -> None:
         kind, columns = kernel_type(tensor), tensor.shape[1]
         for rows in _cut(tensor, stretch, _PIECE):
             piece = tensor.rows(rows.start, rows.stop)
@@ -84,7 +98,18 @@ class Weights:
                 data = piece.raw() if kind == tensor.type else piece.array().astype(np.float16)
             skipped = rows.start // lib.NP_PANEL * lib.np_panel_bytes(kind, columns)
             source = ffi.from_buffer("uint8_t[]", data)
-            lib.np_pack(kind, source, len(rows), columns, self.panels(tensor) + skipped)
+            lib.np_pack(kind, source, len(rows), columns, panels + skipped)
+
+
+def _matrices(tensor: Tensor) -> list[Tensor]:
+    """A stack as one tall matrix if its panels allow, or else each of its matrices."""
+    rows, total = tensor.shape[-2], prod(tensor.shape[:-1])
+    tall = replace(tensor, shape=(total, tensor.shape[-1]))
+    return (
+        [tall.rows(at, at + rows) for at in range(0, total, rows)]
+        if rows % lib.NP_PANEL
+        else [tall]
+    )
 
 
 def _cut(tensor: Tensor, rows: range, size: int) -> list[range]:

@@ -142,9 +142,6 @@ class Norm(Value):
         return "layer_norm" if self.centre else "rms_norm", details
 
 
-RmsNorm = Norm
-
-
 @node
 class Rotate(Value):
     rope: Rope

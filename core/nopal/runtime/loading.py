@@ -2,23 +2,30 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from functools import partial
+from importlib import import_module
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from types import ModuleType
+from typing import Any
 
+from nopal.engine import Engine
 from nopal.errors import InputError
 from nopal.files import ModelFile
 from nopal.hooks.manager import Hooks, claimant, hooks_for
 from nopal.hooks.network import build_network
+from nopal.runtime.base import Base
+from nopal.runtime.model import Model
 from nopal.runtime.prompts import Prompter
 from nopal.sources import resolve
 from nopal.text import Tokenizer
+from nopal.text.comparing import check_same_vocabulary
 
-if TYPE_CHECKING:
-    from nopal.runtime.model import Model
+Name = str | os.PathLike[str]
 
 
 def load(
-    path_or_name: str | os.PathLike[str],
+    path_or_name: Name,
     *,
     threads: int | None = None,
     context: int | None = None,
@@ -28,50 +35,85 @@ def load(
     long_rope: bool = False,
     overrides: Mapping[str, Any] | None = None,
     chat_template: str | None = None,
-) -> "Model":
+    draft: Name | None = "lookup",
+    prefix_cache: int | None = None,
+    lora: Name | None = None,
+) -> Model:
     """Load a GGUF file, a Hugging Face folder or repo, or an alias.
 
     `arch` chooses the architecture plugin and `plugins` adds extensions, each by name or as a
-    module. `overrides` replace values of the file's metadata.
+    module. `overrides` replace values of the file's metadata. `draft` is what guesses tokens ahead:
+    "lookup" in the text itself, a smaller model, or None.
     """
-    from nopal.engine import Engine
-    from nopal.runtime.model import Model
-
-    file = _open(path_or_name, overrides)
-    try:
+    if not isinstance(draft, str | os.PathLike | None):
+        raise InputError(f'draft must be "lookup", None or the name of a model, not {draft!r}')
+    options: dict[str, Any] = {
+        "threads": threads,
+        "context": context,
+        "kv_type": kv_type,
+        "long_rope": long_rope,
+        "prefix_cache": prefix_cache,
+    }
+    with ExitStack() as on_failure:
+        file = on_failure.enter_context(open_file(path_or_name, overrides))
         hooks = hooks_for(file, arch, plugins)
-        network = build_network(file, hooks)
-        options: dict[str, Any] = {
-            "threads": threads,
-            "context": context,
-            "kv_type": kv_type,
-            "long_rope": long_rope,
-        }
-        engine = Engine(network, **options)
-        prompter = Prompter.of(file, hooks, network.config.vocab, engine.context, chat_template)
-    except BaseException:
-        file.close()
-        raise
-    options |= {"arch": arch, "plugins": tuple(plugins), "overrides": dict(overrides or {})}
-    options["chat_template"] = chat_template
-    name = hooks.architecture.name if hooks.architecture else file.architecture
-    return Model(file, name, network, prompter, engine, options)
+        engine = Engine(build_network(file, hooks), **options)
+        on_failure.callback(engine.close)
+        prompter = Prompter.of(
+            file, hooks, engine.network.config.vocab, engine.context, chat_template
+        )
+        small = None
+        if draft is not None and draft != "lookup":
+            small, draft = _draft_engine(draft, engine, file, prompter.tokenizer)
+            on_failure.callback(small.close)
+        base = Base(
+            file=file,
+            hooks=hooks,
+            engine=engine,
+            prompter=prompter,
+            drafts=draft is not None,
+            draft_engine=small,
+        )
+        options |= {"arch": _portable(arch), "plugins": [_portable(each) for each in plugins]}
+        options |= {"overrides": dict(overrides or {}), "chat_template": chat_template}
+        model = Model(base, partial(load, file.path, draft=draft, **options))
+        model = model if lora is None else model.with_lora(lora)._owning()
+        on_failure.pop_all()
+    return model
+
+
+def _draft_engine(
+    name: Name, engine: Engine, target: ModelFile, tokenizer: Tokenizer
+) -> tuple[Engine, Path]:
+    with open_file(name, None) as file:
+        hooks = hooks_for(file)
+        names = target.path.name, file.path.name
+        theirs = hooks.call("tokenizer", file=file)
+        check_same_vocabulary(
+            tokenizer, theirs, names, "one cannot draft for the other", padded=True
+        )
+        if (network := build_network(file, hooks)).encoder:
+            raise InputError(f"{file.path.name} is an encoder, so it cannot draft")
+        budget = engine.scheduler.pool.budget // 4
+        engine.scheduler.pool.budget -= budget
+        small = Engine(network, threads=engine.threads, prefix_cache=budget, workers=engine.workers)
+        return small, file.path
 
 
 def load_tokenizer(
-    path_or_name: str | os.PathLike[str],
+    path_or_name: Name,
     *,
     arch: object = None,
     plugins: Sequence[object] = (),
     overrides: Mapping[str, Any] | None = None,
 ) -> Tokenizer:
     """Load only the tokenizer. The file needs no tensors, and no plugin needs to claim it."""
-    with _open(path_or_name, overrides) as file:
+    with open_file(path_or_name, overrides) as file:
         tokenizer: Tokenizer = Hooks(claimant(file, arch), plugins).call("tokenizer", file=file)
         return tokenizer
 
 
-def _open(path_or_name: object, overrides: object) -> ModelFile:
+def open_file(path_or_name: object, overrides: object) -> ModelFile:
     if not isinstance(path_or_name, str | os.PathLike):
         raise InputError(f"a model is given by its path or name, not {path_or_name!r}")
     if overrides is not None and not (
@@ -79,3 +121,17 @@ def _open(path_or_name: object, overrides: object) -> ModelFile:
     ):
         raise InputError("overrides must be a dict of metadata key to value")
     return ModelFile(Path(resolve(path_or_name)).absolute(), overrides)
+
+
+class _Module:
+    """Unpickles as the module of that name."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return import_module, (self._name,)
+
+
+def _portable(plugin: object) -> object:
+    return _Module(plugin.__name__) if isinstance(plugin, ModuleType) else plugin

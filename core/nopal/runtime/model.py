@@ -1,59 +1,58 @@
 """A loaded model: immutable, and shared between threads and sessions."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from importlib import import_module
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from threading import Event
-from types import ModuleType
-from typing import Any, Literal, Self
-
-import numpy as np
+from typing import Any, Literal, Self, TypeVar, Unpack
 
 from nopal.checks import whole
-from nopal.engine import Engine
-from nopal.errors import InputError, NopalError
-from nopal.files import ModelFile
+from nopal.engine.lora import Lora
+from nopal.errors import ContextError, InputError, NopalError
 from nopal.graph.values import Floats
-from nopal.hooks.network import Network
 from nopal.hooks.scopes import Stage
-from nopal.runtime.cache import Cache, Cancel
+from nopal.runtime import embeddings, scoring
+from nopal.runtime.base import Base, read_lora
 from nopal.runtime.generation import Generation
-from nopal.runtime.loading import load
-from nopal.runtime.prompts import Message, Prompter, Tool
-from nopal.runtime.replier import Replier
+from nopal.runtime.prompts import Message, Tool, token_ids
+from nopal.runtime.replier import ChatOptions, GenerateOptions, Replier
+from nopal.runtime.reply import Reply
 from nopal.runtime.request import Request
 from nopal.runtime.session import Session
+from nopal.sampling.options import MAX_TOP_LOGPROBS
 from nopal.text import Tokenizer
+
+T = TypeVar("T")
+Text = str | Sequence[int]
 
 
 class Model(Replier):
-    """Made by `nopal.load`. Its `chat` and `generate` each run on a cache of their own."""
+    """Made by `nopal.load`. Calls from any thread share its steps and its prefix cache.
 
-    def __init__(
-        self,
-        file: ModelFile,
-        architecture: str,
-        network: Network,
-        prompter: Prompter,
-        engine: Engine,
-        options: Mapping[str, Any],
-    ) -> None:
-        super().__init__(prompter)
-        self._file = file
-        self._architecture = architecture
-        self._network = network
-        self._engine = engine
-        self._options = options
+    `recipe` makes the same model in another process, with no adapter.
+    """
+
+    def __init__(self, base: Base, recipe: Callable[[], "Model"]) -> None:
+        super().__init__(base.prompter)
+        self._base = base
+        self._engine = base.engine
+        self._recipe = recipe
+        self._lora: Lora | None = None
+        self._adapter: tuple[str, float] | None = None
+        self._owns_base = True
+        self._closed = False
 
     @property
     def path(self) -> Path:
         """The GGUF file."""
-        return self._file.path
+        return self._base.file.path
 
     @property
     def architecture(self) -> str:
         """The name of the plugin that runs the model."""
-        return self._architecture
+        plugin = self._base.hooks.architecture
+        return plugin.name if plugin else self._base.file.architecture
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -70,45 +69,112 @@ class Model(Replier):
 
     @property
     def closed(self) -> bool:
-        return self._engine.closed
+        return self._closed or self._engine.scheduler.closed
+
+    def with_lora(self, path: str | os.PathLike[str], scale: float = 1.0) -> "Model":
+        """The base model under an adapter, on the same weights and in the same steps."""
+        self._check_open()
+        base, adapted = self._base, Model(self._base, self._recipe)
+        adapted._lora, found = read_lora(path, scale, base.file, base.hooks, base.engine)
+        adapted._adapter, adapted._owns_base = (found, scale), False
+        return adapted
 
     def session(self) -> Session:
         """A new, empty KV cache."""
-        return Session(self._prompter, self._cache())
+        self._check_decoder()
+        return Session(self._base, self._lora)
+
+    def load_session(self, path: str | os.PathLike[str]) -> Session:
+        """A session that goes on from where `Session.save` left it."""
+        session = self.session()
+        session._load(path)
+        return session
+
+    def chat_batch(
+        self, conversations: Iterable[Sequence[Message]], **options: Unpack[ChatOptions]
+    ) -> list[Reply]:
+        """Answer conversations together. Each reply equals that of `chat` with these options."""
+        return self._batch("conversations", conversations, lambda each: self._chat(each, options))
+
+    def generate_batch(
+        self, prompts: Iterable[Text], **options: Unpack[GenerateOptions]
+    ) -> list[Reply]:
+        """Continue prompts together. Each reply equals that of `generate` with these options."""
+        return self._batch("prompts", prompts, lambda each: self._generate(each, options))
 
     def chat_tokens(
-        self, messages: Sequence[Message], *, tools: Sequence[Tool] | None = None
+        self,
+        messages: Sequence[Message],
+        *,
+        tools: Sequence[Tool] | None = None,
+        think: bool | None = None,
+        template_options: Mapping[str, Any] | None = None,
+        continue_final_message: bool = False,
     ) -> list[int]:
         """The prompt that `chat` would use, which ends ready for the reply."""
-        return self._prompter.template.encode(messages, tools)
+        return self._prompter.chat_tokens(
+            messages,
+            tools=tools,
+            think=think,
+            template_options=template_options,
+            continue_final_message=continue_final_message,
+        )
+
+    def score(
+        self,
+        prompt: Text,
+        continuations: Iterable[Text],
+        *,
+        top: int = 0,
+        cancel: Event | None = None,
+    ) -> list[scoring.Score]:
+        """How likely each continuation is after the prompt, with `top` alternatives a token."""
+        self._check_decoder()
+        top, ids = whole("top", top, 0, MAX_TOP_LOGPROBS), self._prompter.raw(prompt, "prompt")
+
+        def checked(text: Text) -> list[int]:
+            if isinstance(text, str):
+                text = self.tokenizer._ids([ids[-1:], text], limit=self.context)[1:]
+            tokens = token_ids(text, "a continuation", self._prompter.vocab, self.context)
+            if len(ids) + len(tokens) - 1 > self.context:
+                raise ContextError(len(ids) + len(tokens) - 1, self.context)
+            return tokens
+
+        endings = _each("continuations", continuations, checked)
+        return scoring.score(self._engine, self._lora, ids, endings, top, cancel)
 
     def embed(
         self,
-        texts: str | Iterable[str | Sequence[int]],
+        texts: str | Iterable[Text],
         *,
-        pooling: Literal["mean", "last"] = "mean",
+        pooling: Literal["mean", "cls", "last"] | None = None,
         normalize: bool = True,
+        truncate: bool = False,
         cancel: Event | None = None,
     ) -> Floats:
-        """The pooled final hidden state of each text, a row each. One string gives one vector."""
-        if pooling not in ("mean", "last"):
-            raise InputError(f'pooling must be "mean" or "last", not {pooling!r}')
-        if not isinstance(normalize, bool):
-            raise InputError(f"normalize must be True or False, not {normalize!r}")
-        if single := isinstance(texts, str):
-            texts = [texts]
-        if not isinstance(texts, Iterable) or isinstance(texts, bytes | Mapping):
-            raise InputError(f"texts must be a list of strings, not {type(texts).__name__}")
+        """The pooled final hidden state of each text, a row each. One string gives one vector.
+
+        Without `pooling`, it is the file's, or else the mean.
+        """
+        how = (self._engine.network.pooling or "mean") if pooling is None else pooling
+        if how not in embeddings.POOLINGS:
+            raise InputError(f'pooling must be "mean", "cls" or "last", not {pooling!r}')
+        for name, flag in (("normalize", normalize), ("truncate", truncate)):
+            if not isinstance(flag, bool):
+                raise InputError(f"{name} must be True or False, not {flag!r}")
         self._check_open()
-        hidden, call = self._network.hidden, Cancel(cancel)
-        inputs = [self._prompter.raw(text, f"texts[{i}]") for i, text in enumerate(texts)]
-        vectors = np.empty((len(inputs), hidden.width), np.float32)
-        for row, ids in enumerate(inputs):
-            (states,) = self._engine.evaluate([hidden], ids, call)
-            pooled = states.mean(0, dtype=np.float64) if pooling == "mean" else states[-1]
-            length = np.linalg.norm(pooled.astype(np.float64)) if normalize else 1
-            vectors[row] = pooled / (length or 1)
-        return vectors[0] if single else vectors
+        listed = [texts] if isinstance(texts, str) else texts
+        inputs = _each("texts", listed, partial(self.embedding_tokens, truncate=truncate))
+        vectors = embeddings.embed(self._engine, self._lora, inputs, how, normalize, cancel)
+        return vectors[0] if isinstance(texts, str) else vectors
+
+    def embedding_tokens(self, text: Text, *, truncate: bool = False) -> list[int]:
+        """The ids that `embed` would use."""
+        if isinstance(text, str):
+            text = self.tokenizer._encode(text, limit=self.context, truncate=truncate)
+        elif truncate and hasattr(text, "__len__") and not isinstance(text, Mapping | set):
+            text = text[: self.context]
+        return token_ids(text, "the text", self._prompter.vocab, self.context)
 
     def activations(
         self, prompt: str | Sequence[int], *, layers: int | Iterable[int] | None = None
@@ -119,20 +185,27 @@ class Model(Replier):
         NaN is returned, not refused, so that its source can be found.
         """
         self._check_open()
-        stages = dict(self._network.stages)
+        stages = dict(self._engine.network.stages)
         if layers is not None:
-            count = self._network.config.layers
+            count = self._engine.network.config.layers
             named = layers if isinstance(layers, Iterable) else [layers]
             wanted = {whole("layers", layer, -count, count - 1) % count for layer in named}
             stages = {stage: value for stage, value in stages.items() if stage[0] in wanted}
         ids = self._prompter.raw(prompt, "prompt")
-        arrays = self._engine.evaluate(stages.values(), ids, finite=False)
+        if not stages:
+            return {}
+        sequence = self._engine.sequence(self._lora, stages.values())
+        arrays = self._engine.evaluate(sequence, ids, all_rows=True, finite=False)
         return dict(zip(stages, arrays, strict=True))
 
     def close(self) -> None:
-        """Free the weights, caches and threads. A call in progress raises an error."""
-        self._engine.close()
-        self._file.close()
+        """Free the weights, caches and threads. A call in progress raises an error.
+
+        A model from `with_lora` closes only itself.
+        """
+        self._closed = True
+        if self._owns_base:
+            self._base.close()
 
     def __enter__(self) -> Self:
         return self
@@ -143,39 +216,58 @@ class Model(Replier):
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle the path and the options, so that the other side loads the file itself."""
         self._check_open()
-        arch, plugins = self._options["arch"], self._options["plugins"]
-        named = {"arch": _portable(arch), "plugins": [_portable(plugin) for plugin in plugins]}
-        return _reload, (str(self.path), {**self._options, **named})
+        return _reload, (self._recipe, self._adapter)
 
     def __repr__(self) -> str:
         state = "closed" if self.closed else f"context {self.context}"
         return f"<nopal.Model {self.architecture} {self.path.name!r}, {state}>"
 
-    def _cache(self) -> Cache:
-        self._check_open()
-        return Cache(self._engine.sequence(), self._check_open)
+    def _chat(self, messages: Sequence[Message], options: Mapping[str, Any]) -> Generation:
+        self._check_decoder()
+        return super()._chat(messages, options)
 
     def _request(self, generation: Generation) -> Request:
-        return Request(generation, self._cache(), own=True)
+        self._check_decoder()
+        sequence = self._engine.sequence(self._lora)
+        return Request(generation, self._engine, sequence, self._base.drafter())
+
+    def _batch(self, name: str, items: Any, start: Callable[[Any], Generation]) -> list[Reply]:
+        generations = _each(name, items, start)
+        self._engine.scheduler.run(map(self._request, generations))
+        return [generation.reply() for generation in generations]
+
+    def _owning(self) -> Self:
+        self._owns_base = True
+        return self
 
     def _check_open(self) -> None:
         if self.closed:
             raise NopalError("this model is closed")
 
-
-class _Module:
-    """Unpickles as the module of that name."""
-
-    def __init__(self, name: str) -> None:
-        self._name = name
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return import_module, (self._name,)
+    def _check_decoder(self) -> None:
+        self._check_open()
+        if self._engine.network.encoder:
+            raise InputError(
+                f"{self.path.name} is an encoder: it turns texts into vectors, and cannot write "
+                "text. Use `embed`"
+            )
 
 
-def _portable(plugin: object) -> object:
-    return _Module(plugin.__name__) if isinstance(plugin, ModuleType) else plugin
+def _each(name: str, items: Any, read: Callable[[Any], T]) -> list[T]:
+    """Read every item before any work starts, and say which one is bad."""
+    if not isinstance(items, Iterable) or isinstance(items, str | bytes | Mapping):
+        raise InputError(f"{name} must be a list, not {type(items).__name__}")
+    results = []
+    for index, item in enumerate(items):
+        try:
+            results.append(read(item))
+        except ContextError as error:
+            error.what = f"{name}[{index}]"
+            raise
+        except InputError as error:
+            raise InputError(f"{name}[{index}]: {error}") from None
+    return results
 
 
-def _reload(path: str, options: dict[str, Any]) -> Model:
-    return load(path, **options)
+def _reload(recipe: Callable[[], Model], adapter: tuple[str, float] | None) -> Model:
+    return recipe() if adapter is None else recipe().with_lora(*adapter)._owning()

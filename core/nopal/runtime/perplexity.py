@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from nopal.errors import InputError
 from nopal.runtime.model import Model
+from nopal.text.comparing import check_same_vocabulary
 
 _LOGITS_AT_ONCE = 1 << 21  # bounds the memory, whatever the window and the vocabulary
 
@@ -43,10 +44,11 @@ def score(
     """
     if window < 2:
         raise InputError("the context must hold at least 2 tokens, to predict one from another")
-    start = model.tokenizer.encode("")
+    start = model.tokenizer.encode("", eos=False)
     ids = model.tokenizer.encode(text, bos=False)[:limit]
     if reference is not None:
-        _check_same_vocabulary(model, reference)
+        names, so = (model.path.name, reference.path.name), "their predictions cannot be compared"
+        check_same_vocabulary(model.tokenizer, reference.tokenizer, names, so)
     step = window - len(start)
     windows = [start + ids[at : at + step] for at in range(0, len(ids), step)]
     total = sum(len(tokens) - 1 for tokens in windows)
@@ -94,20 +96,3 @@ def _predictions(
 
 def _perplexity(logprobs: NDArray[np.float64]) -> float:
     return float(np.exp(min(-logprobs.mean(), 700)))  # a ruined model must still give a number
-
-
-def _check_same_vocabulary(model: Model, reference: Model) -> None:
-    ours, theirs = model.tokenizer, reference.tokenizer
-    if ours.vocab_size != theirs.vocab_size:
-        difference = f"{ours.vocab_size} and {theirs.vocab_size} tokens"
-    else:
-        # By piece, since converters spell unused and control tokens in different ways.
-        ids = (id for id in range(ours.vocab_size) if ours.piece(id) != theirs.piece(id))
-        id = next((id for id in ids if ours.piece(id) and theirs.piece(id)), None)
-        if id is None:
-            return
-        difference = f"token {id} is {ours.token(id)!r} and {theirs.token(id)!r}"
-    raise InputError(
-        f"{model.path.name} and {reference.path.name} have different vocabularies ({difference}), "
-        "so their predictions cannot be compared"
-    )

@@ -106,9 +106,6 @@ class RecentReplies:
         self.replies = replies
 
 
-Memory = RecentReplies
-
-
 def token_ids(ids: Any, name: str, vocab: int, context: int) -> list[int]:
     if isinstance(ids, np.ndarray):
         ids = ids.tolist()

@@ -1,14 +1,17 @@
-"""A session: one KV cache, which each call reuses as far as its prompt agrees."""
+"""A session: a sequence of its own, which each call reuses as far as its prompt agrees."""
 
+import os
 from collections.abc import Sequence
 from threading import Event
 from typing import NoReturn, Self
 
-from nopal.errors import InputError
+from nopal.engine.lora import Lora
+from nopal.errors import InputError, NopalError
 from nopal.graph.values import Floats
-from nopal.runtime.cache import Cache, Cancel
+from nopal.runtime import saved
+from nopal.runtime.base import Base
 from nopal.runtime.generation import Generation
-from nopal.runtime.prompts import Memory, Prompter, token_ids
+from nopal.runtime.prompts import RecentReplies, token_ids
 from nopal.runtime.replier import Replier
 from nopal.runtime.request import Request
 
@@ -16,31 +19,50 @@ from nopal.runtime.request import Request
 class Session(Replier):
     """Made by `Model.session`. `chat` and `generate` take the whole prompt each time."""
 
-    def __init__(self, prompter: Prompter, cache: Cache) -> None:
-        super().__init__(prompter, Memory(2 * prompter.context))
-        self._cache = cache
+    def __init__(self, base: Base, lora: Lora | None) -> None:
+        self._base = base
+        self._scheduler = base.engine.scheduler
+        self._sequence = base.engine.sequence(lora)
+        self._replies = RecentReplies(2 * base.prompter.context)
+        super().__init__(base.prompter, self._replies)
 
     @property
     def tokens(self) -> list[int]:
         """The tokens in the cache."""
-        return self._cache.tokens
+        sequence, scheduler = self._sequence, self._scheduler
+        if sequence.closed or scheduler.closed:
+            return []
+        if sequence not in scheduler.planner.users or scheduler.driven_here:
+            return sequence.tokens[:]
+        return scheduler.between_steps(lambda: sequence.tokens[:])
 
     def eval(
         self, ids: Sequence[int], *, all_logits: bool = False, cancel: Event | None = None
     ) -> Floats:
         """Append tokens. Return the logits after the last, or with `all_logits` after each."""
         checked = token_ids(ids, "ids", self._prompter.vocab, self._prompter.context)
-        call = Cancel(cancel)
-        return self._cache.run(call, lambda s: s.eval(checked, all_logits=all_logits, cancel=call))
+        self._check_open()
+        engine = self._base.engine
+        (logits,) = engine.evaluate(self._sequence, checked, all_rows=all_logits, cancel=cancel)
+        return logits if all_logits else logits[0]
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the tokens and their cache to a file, for `Model.load_session`."""
+        self._check_open()
+        base = self._base
+        saved.save(path, base.engine, base.identity(), self._sequence, self._replies.replies)
 
     def reset(self) -> None:
         """Forget everything."""
-        self._cache.run(Cancel(), lambda sequence: sequence.truncate(0))
-        self._memory = Memory(2 * self._prompter.context)
+        self._check_open()
+        self._empty(NopalError("a later call reset this session before the reply was finished"))
+        self._replies.replies = {}
 
     def close(self) -> None:
         """Free the cache. A call in progress raises an error."""
-        self._cache.close()
+        self._sequence.closed = True
+        if not (self._scheduler.closed or self._scheduler.driven_here):
+            self._empty(NopalError("this session is closed"))
 
     def __enter__(self) -> Self:
         return self
@@ -49,8 +71,25 @@ class Session(Replier):
         self.close()
 
     def __reduce__(self) -> NoReturn:
-        raise InputError("a session cannot be pickled or copied; pickle its model instead")
+        raise InputError("a session cannot be pickled or copied; save it, or pickle its model")
+
+    def _load(self, path: object) -> None:
+        base = self._base
+        self._replies.replies = saved.load(path, base.engine, base.identity(), self._sequence)
+
+    def _empty(self, error: NopalError) -> None:
+        def empty() -> None:
+            self._scheduler.planner.evict(self._sequence, error)
+            self._sequence.clear()
+
+        self._scheduler.between_steps(empty)
 
     def _request(self, generation: Generation) -> Request:
-        self._cache.check_open()
-        return Request(generation, self._cache, own=False)
+        self._check_open()
+        base = self._base
+        return Request(generation, base.engine, self._sequence, base.drafter(), lasting=True)
+
+    def _check_open(self) -> None:
+        self._scheduler.check_open()
+        if self._sequence.closed:
+            raise NopalError("this session is closed")

@@ -1,12 +1,13 @@
 """A reply that is read while it is generated, with `for` or `async for`."""
 
 import threading
+from collections import deque
 from collections.abc import AsyncGenerator
 from typing import Self
 
 from nopal.errors import NopalError
 from nopal.runtime.reply import Piece, Reply
-from nopal.runtime.request import Request
+from nopal.runtime.request import UNREAD_PIECES, Request
 
 
 class Stream:
@@ -14,6 +15,7 @@ class Stream:
 
     def __init__(self, request: Request) -> None:
         self._request = request
+        request.pieces = deque()
         self._reading = threading.RLock()
 
     @property
@@ -23,16 +25,19 @@ class Stream:
 
     def cancel(self) -> None:
         """End the reply, with the finish reason "cancelled". Any thread may call this."""
-        self._request.cancel.set()
+        self._request.abandoned = True
 
     def close(self) -> None:
-        """Cancel, and unless another thread is reading, settle `reply` and free the cache now."""
+        """Cancel, and unless another thread is reading, settle `reply` now."""
         self.cancel()
         if self._reading.acquire(blocking=False):
             try:
                 self._request.abandon()
             finally:
                 self._reading.release()
+
+    def __del__(self) -> None:
+        self.cancel()
 
     def __enter__(self) -> Self:
         return self
@@ -46,7 +51,7 @@ class Stream:
     def __next__(self) -> Piece:
         # Once cancelled, whoever holds the lock (`close`, perhaps) is about to release it.
         if not self._reading.acquire(blocking=False) and not (
-            self._request.cancel.is_set() and self._reading.acquire(timeout=5)
+            self._request.cancelled and self._reading.acquire(timeout=5)
         ):
             raise NopalError("another thread is reading this stream")
         try:
@@ -63,6 +68,7 @@ class Stream:
 
         loop = asyncio.get_running_loop()
         queue: asyncio.Queue[Piece | BaseException | None] = asyncio.Queue()
+        room = threading.Semaphore(UNREAD_PIECES)
 
         def send(item: Piece | BaseException | None) -> None:
             try:
@@ -74,6 +80,10 @@ class Stream:
             try:
                 for piece in self:
                     send(piece)
+                    while not (
+                        room.acquire(timeout=0.1) or self._request.cancelled or loop.is_closed()
+                    ):
+                        pass
                 send(None)
             except BaseException as error:
                 send(error)
@@ -82,6 +92,7 @@ class Stream:
         try:
             while isinstance(item := await queue.get(), Piece):
                 yield item
+                room.release()
         finally:
             self.cancel()
         if item is not None:

@@ -35,7 +35,12 @@ class TestGranite(Conformance):
         return tiny_model("granite", control_tokens=MARKERS, metadata=METADATA)
 
 
-@pytest.mark.parametrize("model_type", ["granite"])
+class TestGraniteWithExperts(TestGranite):
+    def model(self):
+        return tiny_model("granitemoe", experts=4, control_tokens=MARKERS, metadata=METADATA)
+
+
+@pytest.mark.parametrize("model_type", ["granite", "granitemoe"])
 def test_a_converted_model_gives_the_logits_of_transformers(model_type, tmp_path):
     torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
     config = transformers.AutoConfig.for_model(

@@ -5,8 +5,8 @@
 typedef vi dot_sum;
 typedef int8x16_t dot_words;
 
-INLINE bool is_seeded(format f) { return f.offset && !is_wide(f); }
-INLINE int32_t seed(format f, vi sums) { return -f.offset * vaddvq_s32(sums); }
+INLINE bool is_corrected(format f) { return f.zero_point && !is_wide(f); }
+INLINE int32_t correction(format f, vi sums) { return -f.zero_point * vaddvq_s32(sums); }
 INLINE dot_words load_words(const int32_t *from) { return (int8x16_t)vld1q_s32(from); }
 INLINE dot_sum dot_start(format f, int32_t start) { return (void)f, splat_i(start); }
 INLINE vi dot_total(format f, dot_sum sum, const int32_t *multiples) { return (void)f, (void)multiples, sum; }

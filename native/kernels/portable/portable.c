@@ -4,6 +4,8 @@
 #define TILE_TOKENS 2
 #define TILE_VECTORS 2
 #define DECODE_VECTORS 2
+#define FEW_TOKENS 2
+#define UNROLLS_GEMV false
 #define FLOAT_VECTORS 2
 #include "kernels/vectors.h"
 

@@ -1,6 +1,5 @@
-/* AVX-512 with VNNI. vpdpbusd takes unsigned weights, so each run's sum starts from minus what the
- * codes' offset adds. */
-#ifdef NP_EMULATE_AVX512
+/* AVX-512 with VNNI. */
+#ifdef NP_EMULATE_VNNI
 #include "kernels/x86/emulation.h"
 #else
 #include <immintrin.h>
@@ -33,28 +32,11 @@ INLINE vb look_up(const void *table, vb indices) {
     return (vb)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_si128(table)), I(indices));
 }
 
-typedef vi dot_sum;
-typedef const int32_t *dot_words;
-
-INLINE int run_length(format f) { return f.group; }
-INLINE bool is_seeded(format f) { return f.offset; }
-INLINE vi operand(format f, vu codes) { return (void)f, (vi)codes; }
 INLINE void store_words(void *to, vi q) { _mm_storeu_si128(to, _mm512_cvtepi32_epi8(I(q))); }
-INLINE int32_t seed(format f, vi sums) { return -f.offset * _mm512_reduce_add_epi32(I(sums)); }
-INLINE dot_words load_words(const int32_t *from) { return from; }
-INLINE dot_sum dot_start(format f, int32_t start) { return (void)f, splat_i(start); }
+INLINE int32_t sum_lanes_i(vi x) { return _mm512_reduce_add_epi32(I(x)); }
+INLINE vi dpbusd(vi sum, vi w, vi words) { return (vi)_mm512_dpbusd_epi32(I(sum), I(w), I(words)); }
 
-INLINE dot_sum dot_step(format f, dot_sum sum, vi w, dot_words words, int index, bool first) {
-    (void)f, (void)first;
-    return (vi)_mm512_dpbusd_epi32(I(sum), I(w), I(splat_i(words[index])));
-}
-
-INLINE vi dot_total(format f, dot_sum sum, const int32_t *multiples) { return (void)f, (void)multiples, sum; }
-INLINE vi dot_scale(format f, vi scale) { return (void)f, scale; }
-
-INLINE vi dot_add_scaled(format f, vi total, dot_sum sum, const int32_t *multiples, vi scale) {
-    return total + dot_total(f, sum, multiples) * scale;
-}
+#include "kernels/x86/vnni.h"
 
 #include "kernels/set.h"
 KERNEL_SET(avx512)

@@ -46,8 +46,8 @@ INLINE void store_by_run(int32_t *to, __m256i x) {
     to[1] = _mm256_extract_epi32(x, 4);
 }
 
-/* Quantize a block, and return its delta. Each run gets two 16-bit seeds and two multiples. */
-INLINE float quantize_by_sets(format f, const float *x, int32_t *words, int32_t *seeds, int32_t *multiples) {
+/* Quantize a block, and return its delta. Each run gets two 16-bit corrections and two multiples. */
+INLINE float quantize_by_sets(format f, const float *x, int32_t *words, int32_t *corrections, int32_t *multiples) {
     vi ranges[8], largest = {0};
     EACH(g, f.block / 32) largest = max_i(largest, ranges[g] = set_ranges(x + 32 * g));
     float peak = ((vf)splat_i(max_lanes_i(largest)))[0], delta = peak * (1 / (127 * most_multiples(f)));
@@ -62,10 +62,10 @@ INLINE float quantize_by_sets(format f, const float *x, int32_t *words, int32_t 
         __m256i bytes = _mm256_packs_epi16(_mm256_packs_epi32(q[0], q[1]), _mm256_packs_epi32(q[2], q[3]));
         _mm256_storeu_si256((__m256i *)(words + 8 * g), bytes);
 
-        __m256i added = _mm256_maddubs_epi16(_mm256_set1_epi8((char)f.offset), bytes);
+        __m256i added = _mm256_maddubs_epi16(_mm256_set1_epi8((char)f.zero_point), bytes);
         added = _mm256_add_epi16(added, _mm256_shuffle_epi32(added, SWAP_NEIGHBOURS));
         added = _mm256_add_epi16(added, _mm256_shuffle_epi32(added, SWAP_SETS));
-        store_by_run(seeds + 2 * g, _mm256_sub_epi16(_mm256_setzero_si256(), added));
+        store_by_run(corrections + 2 * g, _mm256_sub_epi16(_mm256_setzero_si256(), added));
         __m256i whole = _mm256_shuffle_epi32(I(round_i(multiple)), 0x08);
         store_by_run(multiples + 2 * g, _mm256_packs_epi32(whole, whole));
     }

@@ -1,8 +1,8 @@
 /* The passes over a whole row of logits that each generated token needs. */
 #include "kernels/kernels.h"
 
-int np_copy_finite(const np_kernels *kernels, const float *from, float *to, size_t count) {
-    return kernels->copy_finite(from, to, count);
+int np_all_finite(const np_kernels *kernels, const float *values, size_t count) {
+    return kernels->all_finite(values, count);
 }
 
 static bool worse(const float *values, int32_t a, int32_t b) {

@@ -1,9 +1,10 @@
 """How many cores and how much memory this process may use."""
 
+import ctypes
 import os
 import re
 import sys
-from collections.abc import Iterator, Set
+from collections.abc import Callable, Iterator, Set
 from pathlib import Path
 
 ROOT = Path("/")
@@ -18,13 +19,15 @@ def allowed_cpus() -> set[int]:
 
 
 def default_threads(root: Path = ROOT, cpus: Set[int] | None = None) -> int:
-    """The big cores in the affinity mask, but no more than the CPU quota pays for in full."""
+    """The big physical cores in the affinity mask, but only those that the quota pays for."""
     big = _big_cores(root, allowed_cpus() if cpus is None else cpus)
     return max(1, min([big, *_quotas(root)]))
 
 
 def available_memory(root: Path = ROOT) -> int | None:
     """Bytes that can be touched without waking the OOM killer, if the system says."""
+    if sys.platform == "darwin" and root == ROOT:
+        return apple_memory(_sysctl)
     free = [1024 * kb for kb in _field(root / "proc/meminfo", "MemAvailable:")]
     for folder in _cgroups(root, "memory"):
         for limit, used, files in (
@@ -41,27 +44,36 @@ def available_memory(root: Path = ROOT) -> int | None:
     return min(free, default=None)
 
 
+def apple_cores(sysctl: Callable[[str], int]) -> int:
+    """Every level of cores but the efficient one. macOS 11 has no levels, and runs only on M1s."""
+    levels = [f"hw.perflevel{level}" for level in range(sysctl("hw.nperflevels"))]
+    if not levels:
+        return sysctl("hw.physicalcpu") // (2 if sysctl("hw.optional.arm64") else 1)
+    efficient = int.from_bytes(b"Efficiency", "little")
+    fast = [level for level in levels if sysctl(f"{level}.name") != efficient]
+    return sum(sysctl(f"{level}.physicalcpu") for level in fast or levels)
+
+
+def apple_memory(sysctl: Callable[[str], int]) -> int | None:
+    """The share of memory that the kernel counts as free when it decides what to kill."""
+    return sysctl("hw.memsize") * sysctl("kern.memorystatus_level") // 100 or None
+
+
+def _sysctl(name: str) -> int:
+    """The value's bytes as a number, which for a missing key is 0."""
+    value, size = ctypes.create_string_buffer(64), ctypes.c_size_t(64)
+    ctypes.CDLL(None).sysctlbyname(name.encode(), value, ctypes.byref(size), None, None)
+    return int.from_bytes(value.raw, "little")
+
+
 def _big_cores(root: Path, cpus: Set[int]) -> int:
     if sys.platform == "darwin" and root == ROOT:
-        return _apple_performance_cores() or len(cpus)
-    if performance := cpus & _cpu_list(root / "sys/devices/cpu_core/cpus"):  # Intel's hybrids
-        return len(performance)
-    capacities = [
-        max(_numbers(root / f"sys/devices/system/cpu/cpu{cpu}/cpu_capacity"), default=1024)
-        for cpu in cpus
-    ]
-    least = BIG_CORE * max(capacities, default=0)
-    return sum(capacity >= least for capacity in capacities)
-
-
-def _apple_performance_cores() -> int:
-    import ctypes
-
-    value, size = ctypes.c_int(0), ctypes.c_size_t(4)
-    ctypes.CDLL(None).sysctlbyname(
-        b"hw.perflevel0.physicalcpu", ctypes.byref(value), ctypes.byref(size), None, None
-    )
-    return value.value
+        return apple_cores(_sysctl) or len(cpus)
+    folders = {cpu: root / f"sys/devices/system/cpu/cpu{cpu}" for cpu in cpus}
+    if not (big := cpus & _cpu_list(root / "sys/devices/cpu_core/cpus")):  # Intel's hybrids
+        capacity = {c: max(_numbers(f / "cpu_capacity"), default=1024) for c, f in folders.items()}
+        big = {cpu for cpu in cpus if capacity[cpu] >= BIG_CORE * max(capacity.values())}
+    return len({min({c, *_cpu_list(folders[c] / "topology/thread_siblings_list")}) for c in big})
 
 
 def _quotas(root: Path) -> Iterator[int]:

@@ -1,0 +1,61 @@
+"""What a model shares with its sessions, and with the same model under other adapters."""
+
+import os
+from dataclasses import dataclass
+
+from nopal.adapters import read_adapter
+from nopal.checks import real
+from nopal.engine import Engine
+from nopal.engine.lora import Lora
+from nopal.errors import InputError, ModelError
+from nopal.files import ModelFile
+from nopal.graph import values
+from nopal.hooks.manager import Hooks
+from nopal.runtime.drafts import Drafter
+from nopal.runtime.prompts import Prompter
+from nopal.runtime.saved import Identity
+
+
+@dataclass(eq=False, kw_only=True)
+class Base:
+    file: ModelFile
+    hooks: Hooks
+    engine: Engine
+    prompter: Prompter
+    drafts: bool
+    draft_engine: Engine | None
+    _identity: Identity | None = None
+
+    def drafter(self) -> Drafter | None:
+        return Drafter(self.prompter.vocab, self.draft_engine) if self.drafts else None
+
+    def identity(self) -> Identity:
+        self._identity = self._identity or Identity.of(self.file)
+        return self._identity
+
+    def close(self) -> None:
+        self.engine.close()
+        if self.draft_engine is not None:
+            self.draft_engine.close()
+        self.file.close()
+
+
+def read_lora(
+    source: object, scale: float, file: ModelFile, hooks: Hooks, engine: Engine
+) -> tuple[Lora, str]:
+    """An adapter for the matrices that the graph multiplies by, and where it was found."""
+    if not isinstance(source, str | os.PathLike):
+        raise InputError(f"an adapter is given by its path or name, not {source!r}")
+    scale, adapter = real("scale", scale, -1e6, 1e6), read_adapter(source, file, hooks)
+    graph = values.ordered([engine.network.logits])
+    pairs = {}
+    for weight in (v.weight for v in graph if isinstance(v, values.Linear) and not v.chosen):
+        if (pair := adapter.pairs.get(weight.name)) is not None:
+            skipped = weight._offset - file.tensors[weight.name]._offset  # in a fused tensor
+            first = skipped * weight.shape[0] // weight.nbytes
+            pairs[weight] = pair.a, scale * pair.b[first : first + weight.shape[0]]
+    if unused := adapter.pairs.keys() - {weight.name for weight in pairs}:
+        raise ModelError(
+            f"{adapter.path} adapts {min(unused)}, which this model never multiplies by"
+        )
+    return Lora(pairs, engine.weights), str(adapter.path.absolute())

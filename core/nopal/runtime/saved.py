@@ -1,0 +1,139 @@
+"""A session's file. docs/sessions.md gives the format, which every later release must read."""
+
+import hashlib
+import json
+import os
+import struct
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from nopal.convert.atomic import writing
+from nopal.engine import Engine, snapshots
+from nopal.engine import sequence as sequences
+from nopal.errors import ContextError, InputError
+from nopal.files import ModelFile
+
+MAGIC = b"NOPALSES"
+VERSION = 1
+_START = struct.Struct("<8sIQI")  # the magic, the version, and the header's length and CRC-32
+_MAX_HEADER = 1 << 30
+
+Replies = Mapping[str, Sequence[int]]
+
+
+@dataclass(frozen=True)
+class Identity:
+    """Which model a session belongs to."""
+
+    name: str
+    digest: str
+
+    @staticmethod
+    def of(file: ModelFile) -> "Identity":
+        """From each tensor's name, shape and type, and its first, middle and last 256 bytes."""
+        digest = hashlib.sha256()
+        for name, tensor in sorted(file.tensors.items()):
+            digest.update(json.dumps([name, tensor.shape, int(tensor.type)]).encode())
+            size = min(256, tensor.nbytes)
+            for at in (0, (tensor.nbytes - size) // 2, tensor.nbytes - size):
+                digest.update(tensor._shard.read(tensor._offset + at, size).data)
+        return Identity(file.path.name, digest.hexdigest())
+
+
+def save(
+    where: object, engine: Engine, model: Identity, sequence: sequences.Sequence, replies: Replies
+) -> None:
+    path = _path(where)
+    snapshot = engine.scheduler.between_steps(lambda: snapshots.take(sequence))
+    header = {
+        "model": model.digest,
+        "model_name": model.name,
+        "tokens": snapshot.tokens,
+        "replies": [[text, list(ids)] for text, ids in replies.items()],
+        "cache_key": snapshots.key(engine, sequence),
+        "cached": snapshot.cached,
+        "parts": [page.size for page in snapshot.pages],
+    }
+    text = json.dumps(header, separators=(",", ":")).encode()
+    with writing(path, replace=True) as file:
+        file.write(_START.pack(MAGIC, VERSION, len(text), zlib.crc32(text)) + text)
+        for data in snapshots.contents(engine, snapshot, sequence.program):
+            file.write(data)
+            file.write(struct.pack("<I", zlib.crc32(data)))
+
+
+def load(where: object, engine: Engine, model: Identity, sequence: sequences.Sequence) -> Replies:
+    """Fill an empty sequence. A cache that was computed in another way is left to compute again."""
+    path = _path(where)
+    try:
+        if path.exists() and not path.is_file():
+            raise InputError(f"{path} is a folder or a device, not a saved session")
+        with path.open("rb") as file:
+            header = _header(file, path)
+            if header["model"] != model.digest:
+                raise InputError(
+                    f"{path} is a session of another model: it was saved with "
+                    f"{header['model_name']!r}, whose weights differ from those of {model.name!r}"
+                )
+            replies, tokens = dict(header["replies"]), header["tokens"]
+            vocab = engine.network.config.vocab
+            for ids in (tokens, *replies.values()):
+                if type(ids) is not list or not all(type(t) is int and 0 <= t < vocab for t in ids):
+                    raise ValueError("its tokens are not this model's")
+            if len(tokens) > engine.context:
+                raise ContextError(len(tokens), engine.context)
+            usable = header["cache_key"] == snapshots.key(engine, sequence)
+            parts = _parts(file, header["parts"])
+            snapshots.restore(engine, sequence, tokens, header["cached"] if usable else 0, parts)
+            for _ in parts:  # damage is reported whether or not the cache is used
+                pass
+            return replies
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror or error}") from error
+    except InputError:
+        raise
+    except (ValueError, KeyError, TypeError, RecursionError, struct.error) as error:
+        raise InputError(f"the saved session {path} is damaged: {error}") from None
+
+
+def _path(where: object) -> Path:
+    if not isinstance(where, str | os.PathLike) or "\0" in os.fspath(where):
+        raise InputError(f"a session's file is given by its path, not {where!r}")
+    return Path(where)
+
+
+def _header(file: BinaryIO, path: Path) -> dict[str, Any]:
+    start = file.read(_START.size)
+    if not start or not MAGIC.startswith(start[: len(MAGIC)]):
+        raise InputError(f"{path} is not a saved session")
+    _, version, length, crc = _START.unpack(_whole(start, _START.size))
+    if version != VERSION:
+        raise InputError(
+            f"{path} has version {version} of the session format, and this Nopal reads {VERSION}: "
+            "a later release saved it, or it is damaged"
+        )
+    size = os.fstat(file.fileno()).st_size
+    text = _whole(file.read(min(length, size, _MAX_HEADER)), length)
+    if zlib.crc32(text) != crc:
+        raise ValueError("its header fails its checksum")
+    header: dict[str, Any] = json.loads(text)
+    if (expected := file.tell() + sum(part + 4 for part in header["parts"])) != size:
+        raise ValueError(f"it has {size} bytes, and should have {expected}")
+    return header
+
+
+def _parts(file: BinaryIO, sizes: list[int]) -> Iterator[bytes]:
+    for size in sizes:
+        data = _whole(file.read(size), size)
+        if struct.pack("<I", zlib.crc32(data)) != file.read(4):
+            raise ValueError("its cache fails its checksum")
+        yield data
+
+
+def _whole(data: bytes, size: int) -> bytes:
+    if len(data) != size:
+        raise ValueError("it is cut short")
+    return data

@@ -1,0 +1,87 @@
+"""Speculation changes no token and no log-probability."""
+
+import pickle
+
+import pytest
+
+import nopal
+from decoders import SWITCH, decoder, ids, options, outcome
+from nopal.engine.price import Price, StepCost
+from nopal.runtime.drafts import Drafter
+
+FEW = dict.fromkeys((300, 301, 302), 30)  # so that a random model repeats itself
+CASES = {
+    "greedy": {"temperature": 0},
+    "sampled": {"temperature": 0.9, "top_k": 3},
+    "penalties": {"top_k": 3, "repeat_penalty": 1.05, "frequency_penalty": 0.02},
+}
+
+
+@pytest.fixture(autouse=True)
+def cheap_steps(monkeypatch):
+    """What is drafted follows the clock, unless that is left out."""
+    monkeypatch.setattr(StepCost, "record", lambda *_: None)
+
+
+@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("drafter", ["lookup", "model"])
+def test_a_reply_is_the_same(kind, path, alone, steps, case, drafter):
+    given = options(
+        max_tokens=90, logit_bias={2: -1e9, **(FEW if drafter == "lookup" else {})}, **CASES[case]
+    )
+    prompt = [300, 301, 302] * 20
+    with nopal.load(path, draft=path if drafter == "model" else drafter) as model:
+        reply = model.generate(prompt, **given)
+    spans = [(at, at + count + drafts) for step in steps for at, count, drafts in step if drafts]
+    assert outcome(reply) == outcome(alone.generate(prompt, **given))
+    assert 0 < reply.stats.accepted_tokens <= reply.stats.drafted_tokens
+    assert reply.stats.decode_steps == 89
+    if kind == "long rope" and drafter == "lookup":
+        assert not any(start < SWITCH < end for start, end in spans)
+
+
+def test_a_stream_and_a_session_are_the_same(model, alone):
+    given, session = options(max_tokens=40, logit_bias=FEW, temperature=0), alone.session()
+    expected = list(session.generate(ids(9), stream=True, **given))
+    with model.session() as drafting:
+        stream = drafting.generate(ids(9), stream=True, **given)
+        assert list(stream) == expected
+        assert stream.reply.stats.accepted_tokens > 0
+        assert drafting.tokens == session.tokens
+        assert (drafting.eval([7]) == session.eval([7])).all()
+
+
+def test_a_schema_is_followed_in_the_same_way(model, alone):
+    schema = {"type": "array", "items": {"enum": ["my name"]}, "minItems": 9, "maxItems": 9}
+    given = options(
+        max_tokens=200, temperature=0, response_format={"type": "json_schema", "schema": schema}
+    )
+    reply = model.generate("Hi", **given)
+    assert outcome(reply) == outcome(alone.generate("Hi", **given))
+    assert reply.stats.drafted_tokens > 0
+
+
+def test_lookup_copies_more_after_a_longer_match_and_less_in_a_fuller_step():
+    def guess(tokens, rows=1):
+        return Drafter(512, None).guess(tokens, 99, Price(StepCost(), rows))
+
+    text = list(range(100, 160))
+    assert guess(text) == []
+    short, long, crowded = (
+        guess(text + text[:3]),
+        guess(text + text[:20]),
+        guess(text + text[:20], 16),
+    )
+    assert short == text[3 : 3 + len(short)] and long == text[20 : 20 + len(long)]
+    assert 0 < len(short) < len(long) > len(crowded)
+
+
+def test_a_draft_model_needs_the_same_vocabulary(tmp_path):
+    path, other = decoder("plain").write(tmp_path / "a.gguf"), decoder("plain")
+    other.metadata["tokenizer.ggml.tokens"][-1] = "zebra"
+    with pytest.raises(nopal.InputError, match=r"different vocabularies \(token 511"):
+        nopal.load(path, draft=other.write(tmp_path / "b.gguf"))
+    with pytest.raises(nopal.InputError, match="draft must be"):
+        nopal.load(path, draft=3)
+    copy = pickle.loads(pickle.dumps(nopal.load(path, draft=path)))
+    assert copy.generate(ids(9), **options(temperature=0)).stats.accepted_tokens > 0
