@@ -110,8 +110,8 @@ def main() -> None:
         for core in CORES:
             text = assembly(core, Path(folder))
             for kind, bits in TYPES.items():
-                many = tile_trace(text, f"many_{kind}", tile_size(core, "TILE"))
-                one = tile_trace(text, f"one_{kind}", tile_size(core, "DECODE"))
+                many = tile_trace(text, f"gemm_{kind}", tile_size(core, "TILE"))
+                one = tile_trace(text, f"gemv1_{kind}", tile_size(core, "DECODE"))
                 prefill, decode = per_cycle(mca, core, many), per_cycle(mca, core, one) * bits / 8
                 figures = f"{prefill:.1f} | {prefill / core.peak:.0%} of {core.peak} | {decode:.1f}"
                 print(f"| {core.name} | {core.kernels} | {kind} | {figures} |")

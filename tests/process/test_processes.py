@@ -126,8 +126,8 @@ def test_200_cycles_and_a_10000_token_conversation_leak_nothing(path):
         assert growth["python_blocks"] < 1000, (job, growth)
 
 
-def test_the_embedding_page_runs(path, tmp_path):
-    blocks = re.findall(r"```python\n(.*?)```", (PROJECT / "docs/embedding.md").read_text(), re.S)
+def test_the_integration_page_runs(path, tmp_path):
+    blocks = re.findall(r"```python\n(.*?)```", (PROJECT / "docs/integration.md").read_text(), re.S)
     assert len(blocks) >= 5
     (tmp_path / "model.gguf").symlink_to(path)
     python("os.chdir(sys.argv[1])\n" + "\n".join(blocks), tmp_path)

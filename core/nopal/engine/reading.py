@@ -59,11 +59,16 @@ class Reader:
             if stage.matrices:
                 largest = max((m.weight for m in stage.matrices), key=lambda weight: weight.nbytes)
                 self._by_type[largest.type.name].append(index)
-        fixed = fixed_reading()
-        self.choices: list[dict[str, Reading]] = [{}, {}]
         self._trials: list[list[list[float]]] = [[], []]
+        self.choices: list[dict[str, Reading]] = [{}, {}]
+        fixed = fixed_reading()
+        self.fix(fixed or READINGS[0])
+        if not fixed:
+            self.choices = [{}, {}]
+
+    def fix(self, reading: Reading) -> None:
         for size in range(len(SIZES)):
-            self._use(size, dict.fromkeys(self._by_type, fixed or READINGS[0]), final=bool(fixed))
+            self._use(size, dict.fromkeys(self._by_type, reading))
 
     def try_next(self, tokens: int) -> bool:
         """Prepare for a step in which every token is wanted. Return whether to `record` it."""
@@ -80,7 +85,7 @@ class Reader:
         self._trials[size].append([each / total for each in seconds])
         if len(self._trials[size]) >= len(READINGS):
             best = {name: self._best(size, indices) for name, indices in self._by_type.items()}
-            self._use(size, best, final=True)
+            self._use(size, best)
 
     def _best(self, size: int, indices: list[int]) -> Reading:
         """By now each stage has been read in each way once, so it is compared with itself."""
@@ -91,9 +96,8 @@ class Reader:
                 ratios[READINGS[turn % len(READINGS)]].append(share / (fmean(shares) or 1))
         return min(READINGS, key=lambda reading: median(ratios[reading]))
 
-    def _use(self, size: int, readings: dict[str, Reading], final: bool) -> None:
+    def _use(self, size: int, readings: dict[str, Reading]) -> None:
         for name, indices in self._by_type.items():
             for index in indices:
                 self._ops[index].linear.readings[size] = readings[name]
-        if final:
-            self.choices[size] = readings
+        self.choices[size] = readings
