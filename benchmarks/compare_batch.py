@@ -1,7 +1,8 @@
 """Many requests at once: nopal's threads against llama.cpp's batched decoding, on one GGUF.
 
 Each request has its own prompt of 16 ids and generates 48. The figure is generated tokens a second,
-from first call to last reply. llama.cpp gets a bare loop with argmax, with flash attention on and off.
+from first call to last reply. llama.cpp gets a bare loop with argmax, with flash attention on
+and off.
 """
 
 import argparse

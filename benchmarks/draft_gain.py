@@ -14,8 +14,9 @@ import nopal
 
 LICENCE = " ".join(Path("/usr/share/common-licenses/Apache-2.0").read_text().split())
 TERMS = LICENCE[LICENCE.index("4. Redistribution") :][:1100]
+CODE = inspect.getsource(textwrap.indent)
 JOBS = {
-    "edit": f"Rename `prefix` to `lead` in this function. Give the whole function.\n\n{inspect.getsource(textwrap.indent)}",
+    "edit": f"Rename `prefix` to `lead` in this function. Give the whole function.\n\n{CODE}",
     "quote": f"{TERMS}\n\nList the conditions for redistribution, quoting the text.",
     "open": "Explain to a child why the sea is salty.",
 }

@@ -12,7 +12,6 @@ import re
 import subprocess
 import tempfile
 from dataclasses import dataclass
-from math import prod
 from pathlib import Path
 
 NATIVE = Path(__file__).resolve().parent.parent / "native"
@@ -27,14 +26,17 @@ class Core:
     family: str
     kernels: str
     peak: int  # int8 multiply-adds a cycle
-    lanes: int
+    gemm: int  # rows times tokens in a tile
+    gemv: int  # rows in a tile of one token
+    few: int  # and in one of four
 
 
 CORES = [
-    Core("neoverse-n1", "aarch64", "dotprod", 32, 4),
-    Core("neoverse-v1", "aarch64", "dotprod", 64, 4),
-    Core("neoverse-v1", "aarch64", "i8mm", 128, 4),
-    Core("icelake-server", "x86_64", "avx512", 128, 16),
+    Core("neoverse-n1", "aarch64", "dotprod", 32, 32, 16, 8),
+    Core("neoverse-v1", "aarch64", "dotprod", 64, 32, 16, 8),
+    Core("neoverse-v1", "aarch64", "i8mm", 128, 32, 16, 8),
+    Core("icelake-server", "x86_64", "avx512", 128, 192, 32, 32),
+    Core("alderlake", "x86_64", "avxvnni", 64, 96, 32, 16),
 ]
 
 
@@ -54,7 +56,8 @@ def assembly(core: Core, folder: Path) -> str:
 
 
 def multiply_adds(lines: list[str]) -> int:
-    return sum(MULTIPLY_ADDS.get(line.split()[0], 0) for line in lines)
+    counts = (MULTIPLY_ADDS.get(line.removeprefix("{vex} ").split()[0], 0) for line in lines)
+    return sum(n // (2 if "ymm" in line else 1) for n, line in zip(counts, lines, strict=True))
 
 
 def tile_trace(text: str, function: str, rows_times_tokens: int) -> list[str]:
@@ -94,26 +97,24 @@ def per_cycle(mca: str, core: Core, trace: list[str]) -> float:
     return 10 * multiply_adds(trace) / int(cycles[1])
 
 
-def tile_size(core: Core, prefix: str) -> int:
-    """Rows times tokens, from the macros that start with TILE or DECODE."""
-    source = next(NATIVE.rglob(f"{core.kernels}.c")).read_text()
-    return core.lanes * prod(map(int, re.findall(rf"#define {prefix}_\w+ (\d+)", source)))
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--mca", default="llvm-mca", help="version 17 or later knows these cores")
     mca = parser.parse_args().mca
-    print("| Core | Kernels | Type | Prefill, a cycle | Of peak | Decode, bytes a cycle |")
-    print("|---|---|---|---|---|---|")
+    print(
+        "| Core | Kernels | Type | Prefill, a cycle | Of peak | Decode, bytes a cycle | Four tokens, a cycle |"
+    )
+    print("|---|---|---|---|---|---|---|")
     with tempfile.TemporaryDirectory() as folder:
         for core in CORES:
             text = assembly(core, Path(folder))
             for kind, bits in TYPES.items():
-                many = tile_trace(text, f"gemm_{kind}", tile_size(core, "TILE"))
-                one = tile_trace(text, f"gemv1_{kind}", tile_size(core, "DECODE"))
+                many = tile_trace(text, f"gemm_{kind}", core.gemm)
+                one = tile_trace(text, f"gemv1_{kind}", core.gemv)
                 prefill, decode = per_cycle(mca, core, many), per_cycle(mca, core, one) * bits / 8
                 figures = f"{prefill:.1f} | {prefill / core.peak:.0%} of {core.peak} | {decode:.1f}"
+                few = per_cycle(mca, core, tile_trace(text, f"gemv4_{kind}", 4 * core.few))
+                figures += f" | {few:.1f}"
                 print(f"| {core.name} | {core.kernels} | {kind} | {figures} |")
 
 

@@ -5,7 +5,6 @@ import pytest
 
 import nopal
 from commands import parsed
-from engines import ENGINES
 from families import CASES, VOCAB, gguf_of, original, outputs
 from nopal.debug.compare import compare
 from nopal.debug.distance import distance
@@ -38,7 +37,7 @@ def run(model, folder, engine="numpy"):
         return together
 
 
-@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize("engine", ["numpy", "native"])
 @pytest.mark.parametrize("name", CASES)
 def test_the_outputs_are_those_of_transformers(name, engine, tmp_path):
     assert distance(run(gguf_of(name), tmp_path, engine), outputs(name, IDS)) < TOLERANCES[engine]
@@ -85,7 +84,7 @@ def test_both_spellings_of_qwen35_agree_and_extra_layers_do_not_run(tmp_path):
     assert distance(run(model, tmp_path), outputs("qwen35", IDS)) < TOLERANCES["numpy"]
 
 
-@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize("engine", ["numpy", "native"])
 def test_a_llama_may_fuse_its_qkv(engine, tmp_path):
     model = tiny_model("llama")
     for role, rows in {"q": 64, "k": 32, "v": 32}.items():

@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 import graphs
-from engines import ENGINES
 from nopal.errors import InputError, ModelError
 from nopal.graph import values
 from nopal.graph.interpreter import interpret
@@ -15,7 +14,7 @@ from nopal.plugin import ops
 TOKENS = 21
 
 
-@pytest.fixture(params=ENGINES)
+@pytest.fixture(params=["numpy", "native"])
 def expect(request):
     def expect(value, wanted, tolerance=1e-5):
         count = len(wanted)
