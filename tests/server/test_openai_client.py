@@ -149,6 +149,13 @@ def test_embeddings_equal_the_library(model, client, encoding):
         client.embeddings.create(model="m", input="Hi", dimensions=8)
 
 
+def test_an_embedding_takes_the_librarys_options(model, call):
+    options = {"pooling": "last", "normalize": False, "truncate": True}
+    got = call("embeddings", input="x" * 2000, **options)
+    assert got["data"][0]["embedding"] == model.embed("x" * 2000, **options).tolist()
+    assert got["usage"]["prompt_tokens"] == 1024
+
+
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize(
     ("fields", "cause"),

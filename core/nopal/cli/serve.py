@@ -2,12 +2,16 @@
 
 import signal
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from nopal.cli.options import model_options, open_model
+from nopal.cli.progress import progress_bars
 from nopal.errors import NopalError
+
+if TYPE_CHECKING:
+    from nopal import Model
 
 
 def _adapters(_: click.Context, __: click.Parameter, given: tuple[str, ...]) -> dict[str, str]:
@@ -15,7 +19,7 @@ def _adapters(_: click.Context, __: click.Parameter, given: tuple[str, ...]) -> 
     for text in given:
         name, equals, path = text.partition("=")
         if not equals or Path(text).exists():  # trainers name folders like lr=1e-4
-            name, path = Path(text).resolve().name if text in (".", "..") else Path(text).name, text
+            name, path = Path(text).absolute().name, text
             name = name[:-5] if name.lower().endswith(".gguf") else name
         if not name or not path:
             raise click.BadParameter(f"{text!r} is neither PATH nor NAME=PATH")
@@ -23,6 +27,14 @@ def _adapters(_: click.Context, __: click.Parameter, given: tuple[str, ...]) -> 
             raise click.BadParameter(f"two adapters are named {name!r}; give each as NAME=PATH")
         adapters[name] = path
     return adapters
+
+
+def _adapted(model: "Model", adapters: dict[str, str]) -> dict[str, "Model"]:
+    from nopal.sources import adapter_path
+
+    with progress_bars() as progress:
+        paths = {name: adapter_path(path, progress=progress) for name, path in adapters.items()}
+    return {name: model.with_lora(path) for name, path in paths.items()}
 
 
 @click.command()
@@ -125,8 +137,7 @@ def serve(
         raise click.BadParameter(message, param_hint="--lora")
     # Listen first: a port that is taken should not cost a download.
     with listen(host, port) as listener, open_model(model, **options) as loaded:
-        adapted = {name: loaded.with_lora(path) for name, path in adapters.items()}  # type: ignore[attr-defined, unused-ignore]
-        server = Server(loaded, settings, adapted)
+        server = Server(loaded, settings, _adapted(loaded, adapters))
         # uvicorn takes over this handler, and after its shutdown sends the signal on to it.
         signal.signal(signal.SIGTERM, server.handle_exit)
         address, port = listener.getsockname()[:2]

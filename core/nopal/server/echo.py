@@ -40,7 +40,7 @@ def end_logprob(model: nopal.Model, ids: list[int], top: int, cancel: Event) -> 
 def _scored(
     model: nopal.Model, prompt: list[int], ids: list[int], top: int, cancel: Event
 ) -> list[nopal.Logprob]:
-    (score,) = model.score(prompt, [ids], top=top, cancel=cancel)  # type: ignore[attr-defined, unused-ignore]
+    (score,) = model.score(prompt, [ids], top=top, cancel=cancel)
     tops = score.top if top else [()] * len(ids)
     return [nopal.Logprob(*each) for each in zip(ids, score.logprobs, tops, strict=True)]
 

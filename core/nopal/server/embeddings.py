@@ -28,10 +28,10 @@ class Embeddings:
 
     def _embed(self) -> Json:
         body = self._body
-        tokens = sum(self._count(f"input[{i}]", each) for i, each in enumerate(self._inputs))
-        pooling: Any = body.pooling or "mean"
+        inputs = [self._ids(f"input[{i}]", each) for i, each in enumerate(self._inputs)]
+        tokens = sum(map(len, inputs))
         vectors = self._model.embed(
-            self._inputs, pooling=pooling, normalize=body.normalize, cancel=self._cancel
+            inputs, pooling=body.pooling, normalize=body.normalize, cancel=self._cancel
         )
         if body.dimensions not in (None, vectors.shape[1]):
             message = f"this model's embeddings have {vectors.shape[1]} dimensions"
@@ -46,22 +46,16 @@ class Embeddings:
             "usage": {"prompt_tokens": tokens, "total_tokens": tokens},
         }
 
-    def _count(self, place: str, given: str | list[int]) -> int:
-        """The tokens of one input, which is refused by its place if it is bad."""
-        model = self._model
+    def _ids(self, place: str, given: str | list[int]) -> list[int]:
+        vocab = self._model.tokenizer.vocab_size
         with naming(place):
-            ids = model.tokenizer.encode(given) if isinstance(given, str) else given
-            if not ids or not all(type(id) is int and id >= 0 for id in ids):
-                raise nopal.InputError("give some text, or token ids that are whole numbers")
-            if max(ids) >= model.tokenizer.vocab_size:
+            if isinstance(given, list) and any(type(id) is int and id >= vocab for id in given):
                 raise nopal.InputError(
-                    f"the token id {max(ids)} is past this model's {model.tokenizer.vocab_size} "
-                    "tokens, so the ids are another tokenizer's. Send text: with LangChain's "
-                    "OpenAIEmbeddings, set check_embedding_ctx_length=False"
+                    f"a token id is past this model's {vocab} tokens, so the ids are another "
+                    "tokenizer's. Send text: with LangChain's OpenAIEmbeddings, set "
+                    "check_embedding_ctx_length=False"
                 )
-            if len(ids) > model.context:
-                raise nopal.ContextError(len(ids), model.context)
-        return len(ids)
+            return self._model.embedding_tokens(given, truncate=self._body.truncate)
 
     def _encoded(self, vector: Any) -> Any:
         if self._body.encoding_format == "float":

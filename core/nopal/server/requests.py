@@ -152,8 +152,9 @@ class Embedding(Body):
     input: Any
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: int | None = None
-    pooling: str | None = None
+    pooling: Literal["mean", "cls", "last"] | None = None
     normalize: bool = True
+    truncate: bool = False
     add_special_tokens: Literal[True] = True
 
 
