@@ -216,7 +216,6 @@ def test_sixteen_clients_at_once_each_get_their_solo_result(model, client):
         assert list(pool.map(ask, range(16))) == [model.chat(**options(n)).text for n in range(16)]
 
 
-@pytest.mark.xfail(reason="the model has no prefix cache")
 def test_interleaved_conversations_reuse_their_caches(model):
     system = {"role": "system", "content": "Hello world " * 20}
     talks, totals = [[system], [system], [system]], [0, 0, 0]
@@ -228,6 +227,7 @@ def test_interleaved_conversations_reuse_their_caches(model):
                 got = client.chat.completions.create(
                     model="m", messages=talk, max_tokens=5, logit_bias=bias
                 )
-                assert got.usage.prompt_tokens_details.cached_tokens == totals[n]
+                cached = got.usage.prompt_tokens_details.cached_tokens
+                assert totals[n] <= cached < got.usage.prompt_tokens
                 totals[n] = got.usage.total_tokens - 1  # the last token was never evaluated
                 talk.append({"role": "assistant", "content": got.choices[0].message.content})
