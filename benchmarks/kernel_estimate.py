@@ -101,9 +101,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--mca", default="llvm-mca", help="version 17 or later knows these cores")
     mca = parser.parse_args().mca
-    print(
-        "| Core | Kernels | Type | Prefill, a cycle | Of peak | Decode, bytes a cycle | Four tokens, a cycle |"
-    )
+    print("| Core | Kernels | Type | Prefill | Of peak | Decode, bytes | Four tokens |")
     print("|---|---|---|---|---|---|---|")
     with tempfile.TemporaryDirectory() as folder:
         for core in CORES:
