@@ -71,7 +71,10 @@ class Handler(BaseHTTPRequestHandler):
             return self.answer(401, {"X-Error-Code": "GatedRepo"})
         if rest[2] not in files:
             return self.answer(404, {"X-Error-Code": "EntryNotFound"})
-        return self.answer(200, {"X-Repo-Commit": commit, "ETag": hashes[rest[2]]}, files[rest[2]])
+        data, headers = files[rest[2]], {"X-Repo-Commit": commit, "ETag": hashes[rest[2]]}
+        if start := int(self.headers.get("Range", "0").removeprefix("bytes=").partition("-")[0]):
+            headers["Content-Range"] = f"bytes {start}-{len(data) - 1}/{len(data)}"
+        return self.answer(206 if start else 200, headers, data[start:])
 
     do_HEAD = do_GET
 

@@ -76,6 +76,18 @@ def test_each_row_equals_the_librarys_call_with_its_own_options(job, model):
     assert (np.float32(bodies["e"]["data"][0]["embedding"]) == model.embed("Hello")).all()
 
 
+def test_rows_share_a_prefix_unless_the_cache_is_off(path):
+    text = "".join(request(id, messages=user("x" * 300 + id), max_tokens=1) for id in "ab")
+
+    def cached(size):
+        command = ("batch", path, "-i", "-", "-o", "-", "--parallel", 1, "--prefix-cache", size)
+        usage = rows(output(*command, input=text))[1]["response"]["body"]["usage"]
+        return usage["prompt_tokens_details"]["cached_tokens"]
+
+    assert cached("64MiB") > 200
+    assert cached("0") == 0
+
+
 def test_a_bad_row_gets_an_error_row_once_and_the_rest_go_on(job, monkeypatch):
     monkeypatch.setattr(inputs, "MAX_BYTES", 1 << 20)
     bad = [
@@ -104,6 +116,12 @@ def test_a_bad_row_gets_an_error_row_once_and_the_rest_go_on(job, monkeypatch):
     assert row["error"]["code"] == "context_length_exceeded"
     assert invoke(*job.command).stderr.endswith(f"2 answered, {len(bad)} failed\n")
     assert job.run() == results
+
+
+def test_no_depth_of_nesting_ends_the_job(job):
+    depths = range(sys.getrecursionlimit() - 150, sys.getrecursionlimit())
+    lines = (request(str(n), messages="@").replace('"@"', "[" * n + "]" * n) for n in depths)
+    assert [bool(row["error"]) for row in job.run("".join(lines))] == [True] * 150
 
 
 @pytest.mark.parametrize("form", SAVED_AS)

@@ -87,6 +87,49 @@ def test_minus_one_is_no_limit(path, model):
     assert tokens == model.chat(user("Hi"), max_tokens=90, seed=1, **options).tokens
 
 
+def test_a_template_comes_from_a_file(path, model, tmp_path):
+    (file := tmp_path / "t.jinja").write_bytes(
+        "Q:\r\n{{ messages[0].content }}".encode("utf-8-sig")
+    )
+    assert scores(path, "Hi", "--chat-template", file) == expected(model.generate, "Q:\nHi")
+
+
+def test_template_options_and_thinking_reach_the_template(path, model, tmp_path):
+    (file := tmp_path / "t.jinja").write_text("{{ enable_thinking }} {{ n + 1 }} {{ effort }}")
+    flags = ("--no-think", "--template-option", "n=2", "--template-option", "effort=low")
+    found = scores(path, "Hi", "--chat-template", file, *flags)
+    assert found == expected(model.generate, "False 3 low")
+
+
+def test_a_draft_changes_the_stats_and_not_the_reply(tmp_path):
+    path = parrot_file(tmp_path / "m.gguf", "la", "di", "da", forever=True)
+    for draft in ("lookup", path, "None"):
+        result = invoke("run", path, "Hi", "-n", 60, "--stats", "--draft", draft)
+        assert result.stdout == "ladida" * 20 + "\n"
+        guessed = re.search(r"\([1-9]\d* drafted, [1-9]\d* accepted\)", result.stderr)
+        assert bool(guessed) == (draft != "None")
+
+
+def test_thoughts_go_to_stderr(tmp_path):
+    path = parrot_file(tmp_path / "m.gguf", "<think>", "maybe", "</think>", "four")
+    result = invoke("run", path, "Hi", "--think")
+    assert (result.stdout, result.stderr) == ("four\n", "maybe\n\n")
+    assert parsed("run", path, "Hi", "--think")["message"]["reasoning_content"] == "maybe"
+
+
+def test_the_last_message_is_continued(path, model):
+    begun = [*user("Hi"), {"role": "assistant", "content": "Hel"}]
+    found = scores(path, "--messages", "-", "--continue-final-message", input=json.dumps(begun))
+    assert found == expected(model.chat, begun, continue_final_message=True)
+
+
+def test_a_reply_follows_a_pattern_choices_or_a_grammar(path):
+    ask = ("run", path, "Hi", "-s", 0)
+    assert re.fullmatch(r"[0-9]{3}\n", output(*ask, "--regex", "[0-9]{3}"))
+    assert output(*ask, "--choice", "sí", "--choice", "no") in ("sí\n", "no\n")
+    assert output(*ask, "--grammar", "-", input='\ufeffroot ::= "a" "b"\r\n') == "ab\n"
+
+
 @pytest.mark.parametrize("form", SAVED_AS)
 def test_a_prompt_is_the_same_however_it_was_saved(path, model, tmp_path, form):
     data, file = SAVED_AS[form](TEXT + "\n"), tmp_path / "mon résumé.txt"

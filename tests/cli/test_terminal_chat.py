@@ -1,3 +1,4 @@
+import json
 import re
 
 from commands import PATIENCE, Terminal, parrot_file
@@ -73,3 +74,50 @@ def test_a_bad_option_ends_the_chat_before_it_starts(path):
     with Terminal("run", path, "--top-p", 7) as screen:
         assert ">>>" not in screen.until("top_p must be")
         assert screen.process.wait(PATIENCE) == 1
+
+
+def test_set_system_and_triple_quotes(tmp_path):
+    path = parrot_file(tmp_path / "m.gguf", "la", forever=True)
+    with Terminal("run", path, "-n", 1) as screen:
+        screen.until(">>> ")
+        length = sum(counts(screen.say("x")))
+        screen.say("/set parameter num_predict 3")
+        assert "top_p must be" in screen.say("/set top-p 7")
+        assert "takes a whole number" in screen.say("/set max_tokens many")
+        assert "no setting 'mirostat'" in screen.say("/set mirostat 1")
+        assert re.search(r"max_tokens +3\r\n.*top_p +default", screen.say("/set"), re.DOTALL)
+        screen.say("/reset")
+        shown = screen.say('"""/exit\r\r\\\r"""')
+        assert "lalala\r\n" in shown
+        screen.say('/system """Be\rbrief"""')
+        assert "Be\r\nbrief" in screen.say("/system")
+        screen.say(f"/save {tmp_path}/chat")
+        assert json.loads((tmp_path / "chat").read_text())["messages"] == [
+            {"role": "system", "content": "Be\nbrief"},
+            {"role": "user", "content": "/exit\n\n\\"},
+            {"role": "assistant", "content": "lalala"},
+        ]
+        screen.say('/system ""')
+        screen.say("/reset")
+        assert sum(counts(screen.say("x"))) == length
+
+
+def test_a_saved_chat_comes_back_with_its_messages_and_its_cache(tmp_path):
+    path, saved = parrot_file(tmp_path / "m.gguf", "▁Bon", "jour"), tmp_path / "mon café"
+    with Terminal("run", path, "--system", "Be brief") as screen:
+        screen.until(">>> ")
+        screen.say("Hi")
+        assert "Saved 3 messages" in screen.say(f"/save {saved}")
+        next_turn = counts(screen.say("More"))
+        before = path.read_bytes()
+        assert "not a saved chat" in screen.say(f"/save {path}")
+        assert path.read_bytes() == before
+        assert "there is no folder" in screen.say(f"/save {tmp_path}/absent/chat")
+    with Terminal("run", path) as screen:
+        screen.until(">>> ")
+        assert "Loaded 3 messages" in screen.say(f'/load "{saved}"')
+        assert "cannot read" in screen.say(f"/load {tmp_path}/absent")
+        assert counts(screen.say("More")) == next_turn
+        (tmp_path / "mon café.session").write_bytes(b"damaged")
+        assert "evaluated again" in screen.say(f"/load {saved}")
+        assert sum(counts(screen.say("More"))) == sum(next_turn)

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import nopal
-from commands import failure, output, parsed
+from commands import failure, invoke, output, parsed
 from nopal.runtime import perplexity
 from nopal.testing import tiny_model
 
@@ -31,8 +31,17 @@ def test_embed_prints_the_librarys_vectors(path, model):
     assert (
         np.float32(last["embedding"]) == model.embed("a b", pooling="last", normalize=False)
     ).all()
-    assert "text 1: the input needs" in failure("embed", path, "x" * 50, "-c", 8)
+    assert "text 2" in failure("embed", path, "a", "x" * 50, "-c", 8)
+    assert "text 300" in invoke("embed", path, *["a"] * 299, "x" * 50, "-c", 8).stderr
+    cut = [output("embed", path, "x" * n, "-c", 8, "--truncate") for n in (50, 60)]
+    assert json.loads(cut[0])["embedding"] == json.loads(cut[1])["embedding"]
     assert "no text" in failure("embed", path, input="\n")
+
+
+def test_embed_pools_as_the_file_says(path):
+    stated = output("embed", path, "a b", "--override-kv", "llama.pooling_type=3")
+    assert stated == output("embed", path, "a b", "--pooling", "last")
+    assert stated != output("embed", path, "a b")
 
 
 @pytest.mark.parametrize("bos", [True, False])

@@ -2,25 +2,35 @@
 
 from __future__ import annotations
 
+import json
+import os
 import re
-import sys
 from contextlib import suppress
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import click
-
-from nopal.cli import inputs, replies, terminal
-from nopal.errors import ContextError, InputError, OutOfMemoryError
+from nopal.cli import inputs, lines, replies, settings, terminal
+from nopal.cli.terminal import remark
+from nopal.convert import atomic
+from nopal.errors import ContextError, InputError, NopalError, OutOfMemoryError
+from nopal.text.messages import read_messages
 
 if TYPE_CHECKING:
     from nopal import Model, Stats
 
-_HELP = """\
-/reset  forget the conversation, but for its system message
-/drop   from now on, leave out the oldest turns when the context is full
-/exit   leave, as Ctrl-D does
-Ctrl-C stops a reply. A line that ends in \\ continues on the next."""
+_HELP = '''\
+/set NAME VALUE  change an option, such as temperature or think; /set alone lists them
+/system TEXT     replace the system message; /system alone shows it, /system "" removes it
+/save FILE       save the conversation
+/load FILE       go on with a saved one
+/reset           forget the conversation, but for its system message
+/drop            from now on, leave out the oldest turns when the context is full
+/exit            leave, as Ctrl-D does
+Ctrl-C stops a reply. Put several lines between """ and """, or end each but the last with \\.'''
 _WHEN_FULL = "/reset starts again, and /drop leaves out the oldest turns"
+_SYSTEM = ("system", "developer")
+# Any other text that starts with a slash, such as a path, is a message.
+_COMMAND = re.compile(r"/(?:(?:set )?(system)|(set|save|load))\s+(.*)|/([a-z]+|\?)", re.DOTALL)
 
 
 class Chat:
@@ -34,23 +44,25 @@ class Chat:
 
     def run(self) -> None:
         # A bad option or a broken template should not wait for the user's first message.
-        self._session.chat(self._asking("Hi"), stream=True, **self._options).close()
-        _edit_lines()
-        _remark(f"{self._model.architecture}, context {self._model.context}. /help lists commands.")
+        self._try(self._messages, self._options)
+        lines.edit_lines()
+        remark(f"{self._model.architecture}, context {self._model.context}. /help lists commands.")
         while True:
             try:
-                text = _read_message()
-                if text.strip() in ("/exit", "/quit", "/bye"):
-                    return
-                if re.fullmatch(r"/([a-z]+|\?)", text.strip()):
-                    self._command(text.strip())
+                text, quoted = lines.read_message()
+                text = inputs.argument(text, "that message")
+                if not quoted and (found := _COMMAND.fullmatch(text.strip())):
+                    name = found[1] or found[2] or found[4]
+                    if name in ("exit", "quit", "bye"):
+                        return
+                    self._command(name, found[3] or "")
                 elif text.strip():
                     self._turn(text)
             except EOFError:
                 terminal.note()
                 return
             except KeyboardInterrupt:
-                _remark("\nCtrl-D or /exit leaves.")
+                remark("\nCtrl-D or /exit leaves.")
             except ContextError as error:
                 advice = _WHEN_FULL if self._can_drop() else "Shorten it, or use a larger -c"
                 terminal.note(
@@ -60,26 +72,86 @@ class Chat:
             except (InputError, OutOfMemoryError) as error:
                 terminal.note(f"Error: {error}")
 
-    def _asking(self, text: str) -> list[dict[str, Any]]:
-        return [*self._messages, {"role": "user", "content": text}]
+    def _try(self, messages: list[dict[str, Any]], options: dict[str, Any]) -> None:
+        """Raise now what the next turn would raise for these options. Nothing is computed."""
+        self._model.chat(_asking(messages, "Hi"), stream=True, **options).close()
 
     def _can_drop(self) -> bool:
         turns = any(message["role"] == "user" for message in self._messages)
         return turns and not self._options.get("drop_old_turns")
 
-    def _command(self, name: str) -> None:
-        if name in ("/reset", "/clear"):
-            self._messages = [m for m in self._messages if m["role"] in ("system", "developer")]
-            self._session.reset()
-            _remark("The conversation is forgotten.")
-        elif name == "/drop":
-            self._options["drop_old_turns"] = True
-            _remark("The oldest turns will be left out when the context is full.")
-        else:
-            terminal.note(_HELP if name in ("/help", "/?") else f"There is no {name}.\n{_HELP}")
+    def _command(self, name: str, rest: str) -> None:
+        match name:
+            case "reset" | "clear":
+                self._messages = [m for m in self._messages if m["role"] in _SYSTEM]
+                self._session.reset()
+                remark("The conversation is forgotten.")
+            case "drop":
+                self._options["drop_old_turns"] = True
+                remark("The oldest turns will be left out when the context is full.")
+            case "set":
+                self._set(rest)
+            case "system":
+                self._system(rest)
+            case "save":
+                self._save(_file(name, rest))
+            case "load":
+                self._load(_file(name, rest))
+            case _:
+                terminal.note(_HELP if name in ("help", "?") else f"There is no /{name}.\n{_HELP}")
+
+    def _set(self, text: str) -> None:
+        if not text:
+            terminal.note(settings.settings_text(self._options))
+            return
+        name, value = settings.read_setting(text)
+        options = self._options | {name: value}
+        self._try([], options)
+        self._options = options
+        remark(f"Set {name}.")
+
+    def _system(self, text: str) -> None:
+        if not text:
+            shown = [str(m["content"]) for m in self._messages if m["role"] in _SYSTEM]
+            terminal.note("\n".join(shown) or "There is no system message.")
+            return
+        system = [{"role": "system", "content": text}] if _unquoted(text) else []
+        if system:
+            self._try(system, self._options)
+        self._messages = [*system, *(m for m in self._messages if m["role"] not in _SYSTEM)]
+        remark("Set the system message." if system else "Removed the system message.")
+
+    def _save(self, path: Path) -> None:
+        """The messages are the conversation. The session beside them only saves time."""
+        try:
+            if path.exists():
+                _read_chat(path)
+        except (InputError, OSError):
+            raise InputError(f"{path} is not a saved chat, so it is not replaced") from None
+        text = json.dumps({"messages": self._messages}, ensure_ascii=False, indent=1)
+        try:
+            with atomic.writing(path, replace=True) as file:
+                file.write(text.encode(errors="backslashreplace") + b"\n")
+        except NopalError as error:
+            raise InputError(str(error)) from error
+        try:
+            self._session.save(_session_of(path))
+        except (NopalError, OSError) as error:
+            terminal.note(f"Warning: {error}; after /load the messages will be evaluated again")
+        remark(f"Saved {len(self._messages)} messages to {path}.")
+
+    def _load(self, path: Path) -> None:
+        self._messages = _read_chat(path)
+        try:
+            if _session_of(path).exists():
+                old, self._session = self._session, self._model.load_session(_session_of(path))
+                old.close()
+        except (NopalError, OSError) as error:
+            terminal.note(f"Warning: {error}; the messages will be evaluated again")
+        remark(f"Loaded {len(self._messages)} messages from {path}.")
 
     def _turn(self, text: str) -> None:
-        asked = self._asking(text)
+        asked = _asking(self._messages, text)
         stream = self._session.chat(asked, stream=True, **self._options)
         with suppress(KeyboardInterrupt):
             replies.stream_text(stream)
@@ -87,11 +159,11 @@ class Chat:
         if reply.text or reply.finish_reason != "cancelled":
             self._messages = [*asked, reply.message]
         if reply.finish_reason == "cancelled":
-            _remark("\nStopped, and that message is forgotten." if not reply.text else "Stopped.")
+            remark("\nStopped, and that message is forgotten." if not reply.text else "Stopped.")
         else:
             self._warn(reply.stats, cut=reply.finish_reason == "length")
         if reply.tokens or reply.finish_reason != "cancelled":
-            _remark(f"[{replies.stats_line(reply.stats, self._model.context)}]")
+            remark(f"[{replies.stats_line(reply.stats, self._model.context)}]")
 
     def _warn(self, stats: Stats, *, cut: bool) -> None:
         if stats.dropped_messages:
@@ -101,31 +173,26 @@ class Chat:
             terminal.note(f"Warning: the reply filled the context of {self._model.context}{advice}")
 
 
-def _edit_lines() -> None:
-    try:
-        import readline  # which input() then uses
-    except ImportError:
-        terminal.note("Warning: this Python has no readline, so lines cannot be edited or recalled")
-        return
-    if "libedit" not in (readline.__doc__ or ""):
-        # A paste of several lines is one message, and 8-bit text is text under LC_ALL=C too.
-        for setting in ("enable-bracketed-paste on", "convert-meta off", "output-meta on"):
-            readline.parse_and_bind(f"set {setting}")
+def _asking(messages: list[dict[str, Any]], text: str) -> list[dict[str, Any]]:
+    return [*messages, {"role": "user", "content": text}]
 
 
-def _read_message() -> str:
-    lines = [_read_line(">>> ")]
-    while lines[-1].endswith("\\"):
-        lines[-1:] = [lines[-1][:-1], _read_line("... ")]
-    return inputs.argument("\n".join(lines), "that message")
+def _unquoted(text: str) -> str:
+    return text[1:-1] if len(text) > 1 and text[0] == text[-1] in "'\"" else text
 
 
-def _read_line(prompt: str) -> str:
-    if sys.stdout.isatty():
-        return input(prompt)
-    click.echo(prompt, nl=False, err=True)  # input() would put it among the replies
-    return input()
+def _file(command: str, text: str) -> Path:
+    if not _unquoted(text) or "\0" in text:
+        raise InputError(f"/{command} needs a file's name")
+    return Path(os.path.expanduser(_unquoted(text))).absolute()  # noqa: PTH111 (Path's can raise)
 
 
-def _remark(text: str) -> None:
-    click.secho(terminal.harmless(text), dim=True, err=True)
+def _session_of(path: Path) -> Path:
+    return path.with_name(f"{path.name}.session")
+
+
+def _read_chat(path: Path) -> list[dict[str, Any]]:
+    messages: list[dict[str, Any]] = inputs.read_json(str(path), "messages")
+    if messages:
+        read_messages(messages)
+    return messages

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from nopal.cli.terminal import printable
-from nopal.sizes import size_text as size_text
+from nopal.sizes import size_text
 
 if TYPE_CHECKING:
     import rich.progress

@@ -17,14 +17,22 @@ if TYPE_CHECKING:
 
 
 def stream_text(stream: Stream) -> None:
-    """Write each piece as it comes. However the reply ends, its last line is ended."""
-    last = "\n"
+    """Write each piece as it comes, thoughts on stderr. However it ends, its last line is ended."""
+    last, thinking = "\n", False
     try:
         with stream:
             for piece in stream:
-                last = piece.text or last
-                terminal.write(piece.text)
+                if piece.reasoning:
+                    thinking = True
+                    terminal.remark(piece.reasoning, end="")
+                if piece.text:
+                    if thinking:
+                        terminal.note("\n")
+                    last, thinking = piece.text, False
+                    terminal.write(piece.text)
     finally:
+        if thinking:
+            terminal.note()
         if not last.endswith("\n"):
             terminal.write("\n")
 
@@ -47,13 +55,15 @@ def as_json(reply: Reply, tokenizer: Tokenizer) -> dict[str, Any]:
 
 
 def stats_line(stats: Stats, context: int) -> str:
+    drafted, accepted = stats.drafted_tokens, stats.accepted_tokens
+    guessed = f" ({drafted} drafted, {accepted} accepted)" if drafted else ""
     return " | ".join(
         [
             f"first token {stats.first_token_seconds:.2f} s",
             f"prefill {stats.prompt_tokens - stats.cached_tokens} tokens"
             + (f" (+{stats.cached_tokens} cached)" if stats.cached_tokens else "")
             + _rate(stats.prefill_rate),
-            f"decode {stats.generated_tokens} tokens{_rate(stats.decode_rate)}",
+            f"decode {stats.generated_tokens} tokens{guessed}{_rate(stats.decode_rate)}",
             f"context {used(stats)}/{context}",
             f"peak RAM {size_text(peak_ram())}",
         ]

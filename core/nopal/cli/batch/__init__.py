@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import threading
 from collections.abc import Generator, Iterable
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
@@ -21,6 +22,8 @@ from nopal.cli.progress import counting
 
 if TYPE_CHECKING:
     from nopal.server.calls import Catalog
+
+PREFIX_CACHE = 256 << 20  # small, so that memory levels off early in a long job
 
 
 @click.command()
@@ -46,6 +49,7 @@ def batch(model: str, source: str, output: str, parallel: int, **options: Any) -
     """
     from nopal.server.calls import Catalog
 
+    options.setdefault("prefix_cache", PREFIX_CACHE)
     name = Path(model).name if model.endswith(".gguf") else model
     with closing(Backlog(name)) as backlog:
         backlog.add_requests(read_rows(source))
@@ -94,10 +98,11 @@ def _result(catalog: Catalog, id: str, row: Row, cancel: threading.Event) -> dic
     if row.fault:
         error = {"code": "invalid_request", "message": row.fault}
     else:
+        url, fields = json.loads(row.call)
         try:
-            status, body = 200, answer(catalog, row.url, row.body, cancel)
+            status, body = 200, answer(catalog, url, fields, cancel)
         except Failure as failure:
             status, body = failure.status, failure.body
-            error = {"code": failure.code or body["error"]["type"], "message": str(failure)}
+            error = {"code": failure.code or str(body["error"]["type"]), "message": str(failure)}
         response = {"status_code": status, "request_id": id.removeprefix("batch_"), "body": body}
     return {"id": id, "custom_id": row.custom_id, "response": response, "error": error}

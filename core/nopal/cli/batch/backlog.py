@@ -69,7 +69,7 @@ class Backlog:
 
     def _add(self, row: Row) -> bool:
         # A fault names its line's number, which may change while the custom_id stays.
-        facts = [self._model, row if row.custom_id is None else row[:3]]
+        facts = [self._model, row if row.custom_id is None else row[:2]]
         id = "batch_req_" + hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:32]
         values = [_key(row.custom_id, id), id, json.dumps(row)]
         return bool(

@@ -4,7 +4,7 @@ import io
 import json
 import re
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from nopal.cli import inputs
 from nopal.errors import InputError
@@ -16,8 +16,7 @@ class Row(NamedTuple):
     """A request, or in `fault` why a line is not one."""
 
     custom_id: str | int | None
-    url: Any = None
-    body: Any = None
+    call: str = ""  # the url and the body, as a JSON list
     fault: str = ""
 
 
@@ -59,4 +58,7 @@ def _row(line: str, name: str) -> Row:
         return Row(id, fault=f"the method of {name} must be POST")
     if missing := [key for key in ("url", "body") if fields.get(key) is None]:
         return Row(id, fault=f"{name} has no {' and no '.join(missing)}")
-    return Row(id, fields["url"], fields["body"])
+    try:
+        return Row(id, json.dumps([fields["url"], fields["body"]]))
+    except RecursionError:
+        return Row(id, fault=f"{name} is nested too deeply")

@@ -1,0 +1,44 @@
+"""What the user types in a chat."""
+
+import re
+import sys
+
+import click
+
+from nopal.cli import terminal
+
+QUOTES = '"""'
+_OPENING = re.compile(rf"\s*(/system |/set system )?\s*{QUOTES}")
+
+
+def edit_lines() -> None:
+    try:
+        import readline  # which input() then uses
+    except ImportError:
+        terminal.note("Warning: this Python has no readline, so lines cannot be edited or recalled")
+        return
+    if "libedit" not in (readline.__doc__ or ""):
+        # A paste of several lines is one message, and 8-bit text is text under LC_ALL=C too.
+        for setting in ("enable-bracketed-paste on", "convert-meta off", "output-meta on"):
+            readline.parse_and_bind(f"set {setting}")
+
+
+def read_message() -> tuple[str, bool]:
+    """The text, and whether all of it was in triple quotes, and so is not a command."""
+    text = _read_line(">>> ")
+    if opening := _OPENING.match(text):
+        text = text[opening.end() :]
+        while not text.rstrip().endswith(QUOTES):
+            text += "\n" + _read_line("... ")
+        text = text.rstrip().removesuffix(QUOTES).strip("\n")
+        return (opening[1] or "") + text, not opening[1]
+    while text.endswith("\\"):
+        text = text[:-1] + "\n" + _read_line("... ")
+    return text, False
+
+
+def _read_line(prompt: str) -> str:
+    if sys.stdout.isatty():
+        return input(prompt)
+    click.echo(prompt, nl=False, err=True)  # input() would put it among the replies
+    return input()
