@@ -5,7 +5,8 @@ from __future__ import annotations
 import json
 import os
 import re
-from contextlib import suppress
+import signal
+import threading
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -152,9 +153,14 @@ class Chat:
 
     def _turn(self, text: str) -> None:
         asked = _asking(self._messages, text)
-        stream = self._session.chat(asked, stream=True, **self._options)
-        with suppress(KeyboardInterrupt):
+        cancel = threading.Event()
+        stream = self._session.chat(asked, stream=True, cancel=cancel, **self._options)
+        # A cancel ends the reply between steps. An exception inside one could cost the cache.
+        before = signal.signal(signal.SIGINT, lambda *_: cancel.set())
+        try:
             replies.stream_text(stream)
+        finally:
+            signal.signal(signal.SIGINT, before)
         reply = stream.reply
         if reply.text or reply.finish_reason != "cancelled":
             self._messages = [*asked, reply.message]
