@@ -10,6 +10,7 @@ memory lowers those of decoding the most.
 import argparse
 import re
 import subprocess
+import sys
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -45,6 +46,7 @@ def assembly(core: Core, folder: Path) -> str:
     system = ["-DCMAKE_SYSTEM_NAME=Linux", f"-DCMAKE_SYSTEM_PROCESSOR={core.family}"]
     compiler = [
         f"-DCMAKE_C_COMPILER={core.family}-linux-gnu-gcc",
+        f"-DPython_EXECUTABLE={sys.executable}",
         "-DCMAKE_C_FLAGS=-save-temps=obj",
     ]
     for command in (

@@ -65,6 +65,11 @@ elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64)$")
   add_kernels(i8mm arm/i8mm.c -march=armv8.2-a+dotprod+i8mm)
 endif()
 
+find_package(Python REQUIRED COMPONENTS Interpreter)
+add_custom_command(OUTPUT api.py COMMAND ${Python_EXECUTABLE} ${CMAKE_CURRENT_SOURCE_DIR}/bindings.py api.py
+                   DEPENDS api.h include/nopal_op.h bindings.py)
+add_custom_target(bindings ALL DEPENDS api.py)
+
 install(TARGETS nopal LIBRARY DESTINATION nopal/_native)
-install(FILES api.h include/nopal_op.h DESTINATION nopal/_native)
+install(FILES ${CMAKE_CURRENT_BINARY_DIR}/api.py include/nopal_op.h DESTINATION nopal/_native)
 add_subdirectory(quantize)

@@ -1,4 +1,4 @@
-/* What Python calls. cffi reads this file, less the lines that start with a hash.
+/* What Python calls. bindings.py gives cffi this file, less the lines that start with a hash.
  *
  * Nothing here checks a size, an offset or an id: the graph ops and the engine do that first.
  */

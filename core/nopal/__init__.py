@@ -13,6 +13,7 @@ from nopal.errors import (
     OutOfMemoryError,
     PluginError,
 )
+from nopal.imports import importing as _importing
 
 __all__ = [
     "CancelledError",
@@ -66,11 +67,13 @@ else:
     }
 
     def __getattr__(name: str) -> object:
-        if name == "__version__":
-            return _import_module("importlib.metadata").version("nopal")
-        if name not in _HOMES:
+        if name != "__version__" and name not in _HOMES:
             raise AttributeError(f"module 'nopal' has no attribute {name!r}")
-        return getattr(_import_module(f"nopal.{_HOMES[name]}"), name)
+        with _importing:
+            if name == "__version__":
+                return _import_module("importlib.metadata").version("nopal")
+            globals()[name] = getattr(_import_module(f"nopal.{_HOMES[name]}"), name)
+        return globals()[name]
 
     def __dir__() -> list[str]:
         return sorted({*globals(), *__all__})

@@ -218,3 +218,11 @@ def test_texts_to_embed_share_steps_and_equal_their_solo_runs(model, alone, step
     together = model.embed(texts, pooling=pooling)
     assert max(map(len, steps)) > 1
     np.testing.assert_array_equal(together, [alone.embed([t], pooling=pooling)[0] for t in texts])
+
+
+def test_a_repeated_request_leaves_nothing_more_behind(model):
+    used = []
+    for _ in range(6):
+        model.generate(ids(70), **options())
+        used.append(model._engine.scheduler.pool.used)
+    assert used[2:] == [used[1]] * 4

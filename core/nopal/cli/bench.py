@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 from nopal.cli import terminal
-from nopal.cli.options import find_model, model_options
+from nopal.cli.options import find_model, lora_option, model_options
 from nopal.cli.replies import peak_ram
 from nopal.runtime.measuring import measure
 from nopal.sizes import size_text
@@ -49,6 +49,7 @@ def _lengths(_: click.Context, __: click.Parameter, texts: tuple[str, ...]) -> l
 )
 @click.option("--profile", is_flag=True, help="Also give the time of each stage.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+@lora_option
 @model_options
 def bench(
     model: str,

@@ -2,11 +2,11 @@
 
 import importlib.util
 import os
+import runpy
 from functools import cache
 from pathlib import Path
 from typing import Any
 
-import cffi
 import numpy as np
 from numpy.typing import NDArray
 
@@ -18,19 +18,13 @@ def _folder() -> Path:
     """Where the build put the library, which in an editable install is not beside this file."""
     spec = importlib.util.find_spec("nopal")
     for folder in (spec and spec.submodule_search_locations) or ():
-        if (Path(folder) / "_native" / "api.h").exists():
+        if (Path(folder) / "_native" / "api.py").exists():
             return Path(folder) / "_native"
     raise NopalError("Nopal's C library is not built; install the package with pip")
 
 
-def _declarations(header: str) -> str:
-    lines = (FOLDER / header).read_text().splitlines()
-    return "\n".join(line for line in lines if not line.startswith("#"))
-
-
 FOLDER = _folder()
-ffi: Any = cffi.FFI()
-ffi.cdef(_declarations("nopal_op.h") + _declarations("api.h"))
+ffi: Any = runpy.run_path(str(FOLDER / "api.py"))["ffi"]
 lib: Any = ffi.dlopen(str(next(FOLDER.glob("libnopal.*"))))
 
 

@@ -94,6 +94,9 @@ class PagePool:
         """Let others find the page. `place` stands for its table and all that comes before it."""
         self.withdraw(page)
         page.shelf = self._shelves.setdefault((place, tokens[0]), WeakValueDictionary())
+        if (twin := page.shelf.get(tokens)) is not None and twin in self.kept:
+            del self.kept[twin]  # nothing could find it any more
+            self._kept_bytes -= twin.size
         page.tokens = tokens
         page.shelf[tokens] = page
 
