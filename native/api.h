@@ -66,7 +66,7 @@ enum {
 enum {
     NP_MATRICES = 4, /* in one LINEAR */
     NP_STREAMS = 4,  /* the most panels that a thread reads together */
-    NP_FEW = 12      /* up to this many tokens, a product is bound by memory as much as by arithmetic */
+    NP_FEW = 9       /* up to this many tokens, a product is bound by memory as much as by arithmetic */
 };
 
 /* A value's rows in the workspace: one for each of the step's tokens, or only for the wanted ones. */

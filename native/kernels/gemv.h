@@ -14,7 +14,7 @@
 #define UNROLLS_GEMV true
 #endif
 
-#define MOST_PARTS (NP_STREAMS * (NP_FEW / FEW_TOKENS) * (PANEL_VECTORS / TILE_VECTORS))
+#define MOST_PARTS (NP_STREAMS * ((NP_FEW + FEW_TOKENS - 1) / FEW_TOKENS) * (PANEL_VECTORS / TILE_VECTORS))
 
 typedef struct {
     const uint8_t *chunk;

@@ -30,10 +30,10 @@ class Reading(NamedTuple):
 READINGS = (
     Reading(1, 2048, 0),
     Reading(1, 0, 49152),
-    Reading(2, 1024, 0),
+    Reading(2, 512, 0),
     Reading(2, 0, 8192),
-    Reading(4, 0, 0),
-    Reading(4, 1024, 0),
+    Reading(2, 0, 0),
+    Reading(4, 256, 0),
 )
 SIZES = ("one token", "a few tokens")
 

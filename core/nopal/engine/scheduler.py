@@ -20,6 +20,7 @@ from weakref import WeakSet
 import numpy as np
 
 from nopal.engine.job import Job
+from nopal.engine.lowering import Fused
 from nopal.engine.memory import allocate, as_array
 from nopal.engine.pages import PagePool
 from nopal.engine.planner import MAX_RUNNING, Planner
@@ -37,7 +38,7 @@ class Scheduler:
         self.pool = pool
         self.planner = Planner(pool)
         self.closed = False
-        self.profile: defaultdict[str, float] | None = None  # seconds, by stage
+        self.profile: defaultdict[Fused, float] | None = None  # seconds, by stage
         self._workers = workers
         self._free = free
         self._waiters: dict[int, tuple[SimpleQueue[None], Callable[[], bool]]] = {}
@@ -202,7 +203,7 @@ class Scheduler:
             self.planner.cost.record(step.tokens, step.seconds)
         if self.profile is not None and step.stage_seconds:
             for stage, seconds in zip(step.program.stages, step.stage_seconds, strict=True):
-                self.profile[stage.describe()] += seconds
+                self.profile[stage] += seconds
         start = time.perf_counter()
         segments = [segment for segment in step.segments if not segment.job.over]
         for segment in segments:

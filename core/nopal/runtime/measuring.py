@@ -11,6 +11,7 @@ from typing import Any
 from nopal.engine import Engine, top_k
 from nopal.engine.bandwidth import read_rate
 from nopal.engine.lora import Lora
+from nopal.engine.lowering import Fused
 from nopal.engine.reading import SIZES
 from nopal.errors import ContextError, InputError
 from nopal.hooks.manager import hooks_for
@@ -91,7 +92,7 @@ def _run(
     rounds: int,
     profile: bool,
 ) -> dict[str, Any]:
-    def stages() -> dict[str, float]:
+    def stages() -> dict[Fused, float]:
         engine.scheduler.profile = defaultdict(float) if profile else None
         return engine.scheduler.profile if engine.scheduler.profile is not None else {}
 
@@ -123,6 +124,8 @@ def _run(
     return run
 
 
-def _for_each_token(stages: dict[str, float], total: float, tokens: int) -> dict[str, float]:
-    stages = {**stages, "outside the stages": total - sum(stages.values())}
-    return {name: seconds / tokens for name, seconds in stages.items()}
+def _for_each_token(stages: dict[Fused, float], total: float, tokens: int) -> dict[str, float]:
+    named: defaultdict[str, float] = defaultdict(float)
+    for stage, seconds in stages.items():
+        named[stage.describe()] += seconds / tokens
+    return {**named, "outside the stages": (total - sum(stages.values())) / tokens}
