@@ -10,8 +10,8 @@ from click.testing import CliRunner
 import nopal
 from nopal.cli import main
 from nopal.engine.reading import READINGS
-from nopal.runtime import measuring
 from nopal.testing import tiny_model
+from nopal.tools import measuring
 
 
 @pytest.fixture

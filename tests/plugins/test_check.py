@@ -10,10 +10,10 @@ import pytest
 
 from commands import failure, invoke, output, parsed
 from hf_folders import random_weights, write_folder
-from nopal.debug.compare import compare
 from nopal.files import ModelFile
 from nopal.plugin import hookimpl, ops
 from nopal.testing import tiny_model
+from nopal.tools.debug.compare import compare
 
 LONG_ROPE = {
     "type": "longrope",

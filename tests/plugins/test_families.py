@@ -6,14 +6,14 @@ import pytest
 import nopal
 from commands import parsed
 from families import CASES, VOCAB, gguf_of, original, outputs
-from nopal.debug.compare import compare
-from nopal.debug.distance import distance
 from nopal.files import ModelFile
 from nopal.graph import values
 from nopal.graph.interpreter import interpret
 from nopal.hooks.manager import hooks_for
 from nopal.hooks.network import build_network
 from nopal.testing import tiny_model
+from nopal.tools.debug.compare import compare
+from nopal.tools.debug.distance import distance
 
 IDS = np.random.default_rng(1).integers(VOCAB, size=40).tolist()
 TOLERANCES = {"numpy": 1e-4, "native": 0.02}  # the executor's keys and values are in half precision

@@ -11,12 +11,12 @@ import pytest
 
 import nopal
 from nopal import plugin, testing
-from nopal.debug.stages import SUSPECTS
 from nopal.graph.interpreter import FUNCTIONS, interpret
 from nopal.hooks import defaults, specs
 from nopal.hooks.manager import hooks_for
 from nopal.hooks.network import build_network
 from nopal.hooks.results import RESULTS
+from nopal.tools.debug.stages import SUSPECTS
 
 DOCS = Path(__file__).parents[2] / "docs"
 HOOKS, TESTING = ((DOCS / name).read_text("utf-8") for name in ("hooks.md", "plugin-testing.md"))

@@ -11,7 +11,7 @@ import numpy as np
 from nopal.adapters.pairs import Pair
 from nopal.convert.folder import file_names, read_json
 from nopal.convert.names import Renamer, is_rotated
-from nopal.convert.step import adjacent_order
+from nopal.convert.recipe import adjacent_order
 from nopal.convert.weights import Weight, read_weights
 from nopal.errors import ModelError
 from nopal.hooks.conversion import Conversion, Part

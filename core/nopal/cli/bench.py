@@ -7,8 +7,8 @@ import click
 from nopal.cli import terminal
 from nopal.cli.options import find_model, lora_option, model_options
 from nopal.cli.replies import peak_ram
-from nopal.runtime.measuring import measure
 from nopal.sizes import size_text
+from nopal.tools.measuring import measure
 
 
 def _lengths(_: click.Context, __: click.Parameter, texts: tuple[str, ...]) -> list[int]:

@@ -34,7 +34,7 @@ _SYSTEM = ("system", "developer")
 _COMMAND = re.compile(r"/(?:(?:set )?(system)|(set|save|load))\s+(.*)|/([a-z]+|\?)", re.DOTALL)
 
 
-class Chat:
+class TerminalChat:
     def __init__(
         self, model: Model, messages: list[dict[str, Any]], options: dict[str, Any]
     ) -> None:

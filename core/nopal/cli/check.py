@@ -7,10 +7,10 @@ import click
 
 from nopal.cli import terminal
 from nopal.cli.options import file_options, find_model
-from nopal.debug.compare import TOKENS, TOLERANCE, Comparison, compare
-from nopal.debug.stages import SUSPECTS
 from nopal.files import ModelFile
 from nopal.hooks.scopes import Stage
+from nopal.tools.debug.compare import TOKENS, TOLERANCE, Comparison, compare
+from nopal.tools.debug.stages import SUSPECTS
 
 
 @click.command()

@@ -15,8 +15,8 @@ from nopal.files import ModelFile
 from nopal.hooks import registry
 from nopal.hooks.manager import Hooks, hooks_for
 from nopal.hooks.network import build_network
-from nopal.runtime.inspection import layer_graph, memory_needed
 from nopal.sizes import size_text
+from nopal.tools.inspection import layer_graph, memory_needed
 
 ITEMS_SHOWN = 8
 CHARACTERS_SHOWN = 72

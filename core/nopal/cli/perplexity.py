@@ -40,7 +40,7 @@ def perplexity(
     The text is scored in windows of 512 tokens, or of -c. --kv-type and --lora apply to MODEL
     alone, so a model against itself shows what that cache costs, or what that adapter changes.
     """
-    from nopal.runtime.perplexity import score
+    from nopal.tools.perplexity import score
 
     text = inputs.read_file(file)
     with ExitStack() as stack:

@@ -103,9 +103,9 @@ def run(
         if bos is not None and not raw:
             _check_bos(loaded, bos)
         if chatting:
-            from nopal.cli.chat import Chat
+            from nopal.cli.chat import TerminalChat
 
-            Chat(loaded, messages, options).run()
+            TerminalChat(loaded, messages, options).run()
             return
         if raw:
             stream = loaded.generate(text, stream=True, **options)

@@ -11,7 +11,7 @@ import numpy as np
 from nopal.convert.embedder import Embedder, read_embedder
 from nopal.convert.folder import file_names, read_json, source_files
 from nopal.convert.names import EMBEDDING, OUTPUT, Renamer, by_layer, is_rotated
-from nopal.convert.step import Step, adjacent_order
+from nopal.convert.recipe import Recipe, adjacent_order
 from nopal.convert.weights import Weight, read_weights
 from nopal.errors import ModelError, PluginError
 from nopal.hooks import registry
@@ -31,7 +31,7 @@ class Plan:
     checkpoint: Checkpoint
     plugin: Plugin
     conversion: Conversion
-    steps: Mapping[str, Step]
+    steps: Mapping[str, Recipe]
     embedder: Embedder | None
 
 
@@ -141,10 +141,10 @@ def _sources(
     return found.values()
 
 
-def _step(part: Part, sources: Mapping[int | None, Weight]) -> Step:
+def _step(part: Part, sources: Mapping[int | None, Weight]) -> Recipe:
     first = next(iter(sources.values()))
     if None in sources:
-        return Step(part, first)
+        return Recipe(part, first)
     for index in range(len(sources)):
         if index not in sources:
             raise ModelError(f"{first.path.parent} lacks expert {index} of {part.name}")
@@ -153,10 +153,10 @@ def _step(part: Part, sources: Mapping[int | None, Weight]) -> Step:
                 f"{other.path}: {other.name} has the shape {other.shape}, but {first.name} has "
                 f"{first.shape}"
             )
-    return Step(part, first, tuple(sources[index] for index in range(len(sources))))
+    return Recipe(part, first, tuple(sources[index] for index in range(len(sources))))
 
 
-def _paired_head(step: Step, checkpoint: Checkpoint) -> int:
+def _paired_head(step: Recipe, checkpoint: Checkpoint) -> int:
     weight, rows = step.source, step.shape[0]
     head = checkpoint.head_size
     if head < 2 or head % 2 or rows % head:
@@ -171,7 +171,7 @@ def _paired_head(step: Step, checkpoint: Checkpoint) -> int:
     return head
 
 
-def _tie(steps: dict[str, Step], checkpoint: Checkpoint, *, headless: bool) -> None:
+def _tie(steps: dict[str, Recipe], checkpoint: Checkpoint, *, headless: bool) -> None:
     """A GGUF is tied by leaving its output out. A checkpoint may store either copy, or both."""
     tied = checkpoint.get("tie_word_embeddings", bool, None)
     if tied is False and OUTPUT not in steps and not headless:

@@ -15,7 +15,7 @@ from nopal.convert.generation import sampling_metadata
 from nopal.convert.names import EMBEDDING
 from nopal.convert.native import widen
 from nopal.convert.plan import Plan
-from nopal.convert.step import CHUNK_VALUES
+from nopal.convert.recipe import CHUNK_VALUES
 from nopal.convert.vocabulary import tokenizer_metadata
 from nopal.errors import ModelError
 from nopal.files import ModelFile, Tensor

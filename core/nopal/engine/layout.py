@@ -15,7 +15,7 @@ def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE)
 
 
-class Layout:
+class CacheLayout:
     """Layers with the same window share a table of pages, so each table can drop its own old ones.
 
     All recurrent ops share one state, which has no pages.

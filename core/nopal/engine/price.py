@@ -18,6 +18,8 @@ class StepCost:
         elif self.one:
             slope = min(max((seconds / self.one - 1) / (rows - 1), 0.02), 0.5)
             self.slope += (slope - self.slope) * _WEIGHT * min(1, rows / 8)
+        else:  # with a good drafter, there may never be a step of one
+            self.one = seconds / (1 + self.slope * (rows - 1))
 
 
 class Price:

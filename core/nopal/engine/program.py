@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from nopal.engine.layout import KV_TYPES, Layout
+from nopal.engine.layout import KV_TYPES, CacheLayout
 from nopal.engine.lowering import Angles, Fused, Gather, lower
 from nopal.engine.native import ffi, floats, lib
-from nopal.engine.reading import Reader
+from nopal.engine.reading import ReadingTrial
 from nopal.engine.weights import Weights, kernel_type
 from nopal.files import Tensor
 from nopal.graph import values
@@ -38,7 +38,7 @@ class Program:
         self, outputs: Sequence[Value], weights: Weights, kernels: Any, kv_type: str
     ) -> None:
         self.outputs = outputs
-        self.layout = Layout(values.ordered(outputs), kv_type)
+        self.layout = CacheLayout(values.ordered(outputs), kv_type)
         self.stages, results = lower(outputs)
         self._weights = weights
         self._kv_type = kv_type
@@ -48,7 +48,7 @@ class Program:
         self.ops = ffi.new("np_op[]", [self._op(stage) for stage in self.stages])
         fields = {"kernels": kernels, "ops": self.ops, "op_count": len(self.ops), "floats": sizes}
         self.c = ffi.new("np_program *", fields)
-        self.reader = Reader(self.stages, self.ops)
+        self.reader = ReadingTrial(self.stages, self.ops)
         # The sequence lengths past which some RoPE changes its frequencies.
         ropes = [stage.op.rope for stage in self.stages if isinstance(stage.op, Angles)]
         self.switches = sorted(rope.long_after for rope in ropes if rope.long_frequencies)

@@ -49,7 +49,7 @@ def fixed_reading() -> Reading | None:
     return Reading(*map(int, found.groups()))
 
 
-class Reader:
+class ReadingTrial:
     """Sets the readings of a program's products. `choices` is by size of step, and then by type."""
 
     def __init__(self, stages: Sequence[Fused], ops: Any) -> None:

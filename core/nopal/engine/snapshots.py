@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from nopal.engine.engine import Engine
-from nopal.engine.layout import PAGE, Layout, pages_for
+from nopal.engine.layout import PAGE, CacheLayout, pages_for
 from nopal.engine.memory import as_array
 from nopal.engine.native import ffi, lib
 from nopal.engine.pages import Page
@@ -23,7 +23,7 @@ ARITHMETIC = 1
 
 
 @dataclass(frozen=True)
-class Snapshot:
+class CacheImage:
     tokens: list[int]
     cached: int
     pages: list[Page]  # in the order of `_places`, and then the state
@@ -48,15 +48,15 @@ def key(engine: Engine, sequence: Sequence) -> str:
     return digest.hexdigest()
 
 
-def take(sequence: Sequence) -> Snapshot:
+def take(sequence: Sequence) -> CacheImage:
     """Between steps. Once shared, what the pages hold for these tokens cannot change."""
     sequence.share()
     pages = [sequence.tables[t][block] for t, block in _places(sequence.layout, sequence.cached)]
     pages += [sequence.state] if sequence.cached else []
-    return Snapshot(sequence.tokens[:], sequence.cached, [page for page in pages if page])
+    return CacheImage(sequence.tokens[:], sequence.cached, [page for page in pages if page])
 
 
-def contents(engine: Engine, snapshot: Snapshot, program: Program) -> Iterator[memoryview]:
+def contents(engine: Engine, snapshot: CacheImage, program: Program) -> Iterator[memoryview]:
     """Each page's bytes, without what other sequences have written after its tokens."""
     places = _places(program.layout, snapshot.cached)
     for number, page in enumerate(snapshot.pages):
@@ -93,7 +93,7 @@ def restore(
     scheduler.between_steps(partial(sequence.restore, tokens, cached, tables, state))
 
 
-def _places(layout: Layout, cached: int) -> list[tuple[int, int]]:
+def _places(layout: CacheLayout, cached: int) -> list[tuple[int, int]]:
     """The table and the number of each page that later tokens will read."""
     return [
         (table, block)

@@ -17,7 +17,7 @@ from nopal.runtime.saved import Identity
 
 
 @dataclass(eq=False, kw_only=True)
-class Base:
+class Foundation:
     file: ModelFile
     hooks: Hooks
     engine: Engine

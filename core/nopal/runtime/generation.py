@@ -7,7 +7,7 @@ from typing import Any
 from nopal.errors import ContextError
 from nopal.runtime.plans import ReplyPlan
 from nopal.runtime.prompts import Prompter
-from nopal.runtime.reader import Part, Reader
+from nopal.runtime.reader import Reader, Section
 from nopal.runtime.reply import FinishReason, Piece, Reply, Stats, Work
 from nopal.sampling.grammar import Constraint
 from nopal.sampling.options import Logits, ReplySettings
@@ -57,7 +57,7 @@ class Generation:
         self._probe: Reader | None = None
         self._lead = 0  # the tokens that only lead up to the answer end here
         self._rewound = False
-        may_think = reader.part is not Part.TEXT and not plan.thought_done
+        may_think = reader.part is not Section.TEXT and not plan.thought_done
         if self._waiting and not may_think and (plan.forced or not plan.syntax):
             self._apply_plan()
         self.ids = list(self._sampler.ids)
@@ -156,18 +156,18 @@ class Generation:
 
     def _weigh(self, token: int) -> None:
         reader, count = self._reader, len(self._tokens)
-        if self._waiting and reader.part is not Part.THOUGHT:
+        if self._waiting and reader.part is not Section.THOUGHT:
             probe = self._probe = self._probe or reader.probe()
             probe.push(token)
-            if probe.part is Part.CALL and not self._plan.forced:
+            if probe.part is Section.CALL and not self._plan.forced:
                 self._waiting = False
-            elif probe.part is not Part.THOUGHT:
+            elif probe.part is not Section.THOUGHT:
                 return self._weigh_lead(probe)
             self._probe = None
         self._release(count)
         self._lead = count
         strict = self._plan.call if self._sampler.constraint is None else None
-        if strict and not self._plan.forced and reader.part is Part.CALL:
+        if strict and not self._plan.forced and reader.part is Section.CALL:
             self._constrain_call(strict)
         elif not (strict and reader.holding):
             self._firm = count
@@ -175,10 +175,10 @@ class Generation:
 
     def _weigh_lead(self, probe: Reader) -> None:
         count, thoughts = len(self._tokens), self._reader.thoughts
-        headed = bool(thoughts and thoughts.header_end and self._reader.part is Part.LEAD)
-        begun = bool(probe.text.texts) or probe.part is Part.CALL
+        headed = bool(thoughts and thoughts.header_end and self._reader.part is Section.LEAD)
+        begun = bool(probe.text.texts) or probe.part is Section.CALL
         blank = not begun and not probe.holding
-        if blank and (probe.part is Part.TEXT if headed else probe.after_thought):
+        if blank and (probe.part is Section.TEXT if headed else probe.after_thought):
             self._lead = count
         limit = _BLANK_TOKENS if blank else _LEAD_TOKENS
         if begun or count - self._read >= limit or (headed and self._lead == count):
@@ -194,8 +194,8 @@ class Generation:
             self._sampler.constraint = plan.call
             return
         assert plan.text is not None
-        headless = thoughts and thoughts.header_end and reader.part is not Part.TEXT
-        if reader.part is Part.THOUGHT or (headless and self._lead == self._read):
+        headless = thoughts and thoughts.header_end and reader.part is not Section.TEXT
+        if reader.part is Section.THOUGHT or (headless and self._lead == self._read):
             assert thoughts is not None
             self._rewind(self._read, self._encode(lead + thoughts.answer))
         elif ended or not plan.text.adopt(self._tokens[self._lead :]):
@@ -218,7 +218,7 @@ class Generation:
     def _resumption(self) -> str:
         """What comes between the tokens that were read and an answer."""
         reader, thoughts = self._reader, self._reader.thoughts
-        if thoughts and reader.part is Part.THOUGHT:
+        if thoughts and reader.part is Section.THOUGHT:
             return thoughts.gap + thoughts.close + thoughts.after
         return thoughts.after if thoughts and reader.after_thought else ""
 
@@ -236,7 +236,7 @@ class Generation:
     def _release(self, count: int) -> None:
         reader = self._reader
         while self._read < count:
-            thinking = reader.part is Part.THOUGHT
+            thinking = reader.part is Section.THOUGHT
             reader.push(self._tokens[self._read])
-            self._thought_tokens += thinking or reader.part is Part.THOUGHT
+            self._thought_tokens += thinking or reader.part is Section.THOUGHT
             self._read += 1

@@ -14,7 +14,7 @@ from nopal.errors import InputError
 from nopal.files import ModelFile
 from nopal.hooks.manager import Hooks, claimant, hooks_for
 from nopal.hooks.network import build_network
-from nopal.runtime.base import Base
+from nopal.runtime.base import Foundation
 from nopal.runtime.model import Model
 from nopal.runtime.prompts import Prompter
 from nopal.sources import resolve
@@ -66,7 +66,7 @@ def load(
         if draft is not None and draft != "lookup":
             small, draft = _draft_engine(draft, engine, file, prompter.tokenizer)
             on_failure.callback(small.close)
-        base = Base(
+        base = Foundation(
             file=file,
             hooks=hooks,
             engine=engine,

@@ -13,7 +13,7 @@ from nopal.errors import ContextError, InputError, NopalError
 from nopal.graph.values import Floats
 from nopal.hooks.scopes import Stage
 from nopal.runtime import embeddings, scoring
-from nopal.runtime.base import Base, read_lora
+from nopal.runtime.base import Foundation, read_lora
 from nopal.runtime.generation import Generation
 from nopal.runtime.prompts import Message, Tool, token_ids
 from nopal.runtime.replier import ChatOptions, GenerateOptions, Replier
@@ -33,7 +33,7 @@ class Model(Replier):
     `recipe` makes the same model in another process, with no adapter.
     """
 
-    def __init__(self, base: Base, recipe: Callable[[], "Model"]) -> None:
+    def __init__(self, base: Foundation, recipe: Callable[[], "Model"]) -> None:
         super().__init__(base.prompter)
         self._base = base
         self._engine = base.engine

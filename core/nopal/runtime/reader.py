@@ -13,7 +13,7 @@ from nopal.text.tools import CallFinder, Functions
 _HEADER_CHARACTERS = 256
 
 
-class Part(Enum):
+class Section(Enum):
     LEAD = auto()  # at the start or after a thought, where nothing yet shows what follows
     THOUGHT = auto()
     TEXT = auto()
@@ -59,8 +59,8 @@ class Reader:
         self.text, self.reasoning = Output(syntax is not None), Output(True)
         self.reasoning.paragraph()
         self.thoughts = thoughts
-        self.part = Part.LEAD if thoughts and place != "answer" else Part.TEXT
-        self.part = Part.THOUGHT if place == "thought" else self.part
+        self.part = Section.LEAD if thoughts and place != "answer" else Section.TEXT
+        self.part = Section.THOUGHT if place == "thought" else self.part
         self.has_thought = place == "thought"
         self.after_thought = False  # and nothing since but whitespace or a header
         self.guarded = False  # whether the answer must start at a token of its own
@@ -96,7 +96,7 @@ class Reader:
     @property
     def holding(self) -> bool:
         """Whether the last token is part of a call, or of what may become a marker."""
-        return self.part is Part.CALL or bool(self._held.strip())
+        return self.part is Section.CALL or bool(self._held.strip())
 
     def go_on(self) -> None:
         """The reply continues a message, so the space that it starts with counts."""
@@ -112,27 +112,27 @@ class Reader:
 
     def push(self, token: int) -> None:
         text = marks.mark(token) if token in self._shown else self._decoder.push(token)
-        if self._own_way and self.part is not Part.THOUGHT:
+        if self._own_way and self.part is not Section.THOUGHT:
             self._ids.append(token)
             assert self._syntax is not None
-            verdict = self.part is Part.CALL or self._syntax.is_call(self._ids)
+            verdict = self.part is Section.CALL or self._syntax.is_call(self._ids)
             if verdict is None:
                 self._held += text
                 return
             if verdict:
-                self.part, text, self._held = Part.CALL, self._held + text, ""
+                self.part, text, self._held = Section.CALL, self._held + text, ""
             elif not self._held:
                 self._ids.clear()
         self._take(text)
 
     def begin_call(self, ids: Sequence[int]) -> None:
         """What follows is a call that starts with these ids, in place of what is held."""
-        self.part, self._held, self._ids = Part.CALL, "", list(ids)
+        self.part, self._held, self._ids = Section.CALL, "", list(ids)
         self._call = [marks.from_ids(self._tokenizer, ids, self._shown)]
 
     def begin_exact(self, spaced: bool) -> None:
         """What follows is text to the letter, but for a leading space if `spaced`."""
-        self.part, self._held, self._spaced = Part.TEXT, "", spaced
+        self.part, self._held, self._spaced = Section.TEXT, "", spaced
         self._finder, self._breaks, self._own_way = None, [], False
         self._decoder = self._tokenizer.decoder(strip_prefix=False)
         self.text, self.after_thought = Output(False), False
@@ -141,13 +141,13 @@ class Reader:
         """Release what is held. Only a `whole` reply has calls."""
         self._take(self._decoder.flush())
         held, calls, self._held = self._held + "".join(self._call), [], ""
-        if self.part is Part.THOUGHT:
+        if self.part is Section.THOUGHT:
             self.reasoning.write(marks.unmarked(held))
             return []
-        if self.part is Part.LEAD and self._in_header(held):
+        if self.part is Section.LEAD and self._in_header(held):
             held = ""
         prose: list[str] = []
-        if self.part is Part.CALL and whole and not self.stopped:
+        if self.part is Section.CALL and whole and not self.stopped:
             assert self._syntax is not None
             assert self._finder is not None
             if self._own_way:
@@ -166,9 +166,9 @@ class Reader:
         return calls
 
     def _take(self, text: str) -> None:
-        if self.part is Part.CALL:
+        if self.part is Section.CALL:
             self._call.append(text)
-        elif self.part is Part.TEXT and not (self._finder or self._breaks):
+        elif self.part is Section.TEXT and not (self._finder or self._breaks):
             self._say(text)
         else:
             self._held += text
@@ -177,11 +177,11 @@ class Reader:
 
     def _advance(self) -> bool:
         """Read what is held, up to where the part changes. Return whether it did."""
-        if self.part is Part.THOUGHT:
+        if self.part is Section.THOUGHT:
             return self._in_thought()
-        if self.part is Part.TEXT:
+        if self.part is Section.TEXT:
             return self._in_text()
-        if self.part is Part.CALL:
+        if self.part is Section.CALL:
             self._call, self._held = [self._held], ""
             return False
         assert self.thoughts is not None
@@ -211,19 +211,19 @@ class Reader:
         if not ended:
             return False
         if self._finder and (found := self._finder.find(header))[1]:
-            self.part, self._held = Part.CALL, self._held[found[0] :]
+            self.part, self._held = Section.CALL, self._held[found[0] :]
             return True
         return self._think(rest) if "analysis" in header else self._answer(rest)
 
     def _think(self, rest: str) -> bool:
-        self.part, self._held, self.has_thought = Part.THOUGHT, rest, True
+        self.part, self._held, self.has_thought = Section.THOUGHT, rest, True
         self.reasoning.paragraph()
         return True
 
     def _answer(self, rest: str) -> bool:
         if self.after_thought:
             self.text.paragraph()
-        self.part, self._held = Part.TEXT, rest
+        self.part, self._held = Section.TEXT, rest
         return True
 
     def _in_thought(self) -> bool:
@@ -231,7 +231,7 @@ class Reader:
         self.reasoning.write(marks.unmarked(self._held[:at]))
         self._held = self._held[at + len(close) :]
         if close:
-            self.part, self.after_thought = Part.LEAD, True
+            self.part, self.after_thought = Section.LEAD, True
             self._stops.stopped |= self._halts
             self._held = "" if self.guarded else self._held
         return bool(close)
@@ -240,7 +240,7 @@ class Reader:
         at, found = self._first(self._breaks)
         call, certain = self._finder.find(self._held) if self._finder else (at, False)
         if certain and call <= at:
-            at, found, self.part = call, "", Part.CALL
+            at, found, self.part = call, "", Section.CALL
         elif not found:
             at = min(at, call)
         self._say(self._held[:at])
@@ -248,8 +248,8 @@ class Reader:
         if found in self._opens:
             return self._think(self._held)
         if found:
-            self.part, self.after_thought = Part.LEAD, True
-        return self.part is not Part.TEXT
+            self.part, self.after_thought = Section.LEAD, True
+        return self.part is not Section.TEXT
 
     def _first(self, markers: Sequence[str]) -> tuple[int, str]:
         """Where the first marker is in what is held, and which; or where one may be starting."""

@@ -9,7 +9,7 @@ from nopal.engine.lora import Lora
 from nopal.errors import InputError, NopalError
 from nopal.graph.values import Floats
 from nopal.runtime import saved
-from nopal.runtime.base import Base
+from nopal.runtime.base import Foundation
 from nopal.runtime.generation import Generation
 from nopal.runtime.prompts import RecentReplies, token_ids
 from nopal.runtime.replier import Replier
@@ -19,7 +19,7 @@ from nopal.runtime.request import Request
 class Session(Replier):
     """Made by `Model.session`. `chat` and `generate` take the whole prompt each time."""
 
-    def __init__(self, base: Base, lora: Lora | None) -> None:
+    def __init__(self, base: Foundation, lora: Lora | None) -> None:
         self._base = base
         self._scheduler = base.engine.scheduler
         self._sequence = base.engine.sequence(lora)

@@ -15,7 +15,7 @@ from nopal.server.calls import BODIES, Catalog, prepare
 from nopal.server.encoding import Json
 from nopal.server.failures import Failure
 from nopal.server.gate import Gate
-from nopal.server.job import Job
+from nopal.server.job import Handling
 from nopal.server.settings import BODIES_AT_ONCE, Settings
 from nopal.server.wire import json_response, refusal
 
@@ -54,7 +54,7 @@ class Service:
 
     async def _post(self, path: str, _: Request) -> Response:
         checked = partial(prepare, self._catalog, path)
-        return Job(checked, Ticket(self._capacity), self.stopping, self._settings)
+        return Handling(checked, Ticket(self._capacity), self.stopping, self._settings)
 
     async def _health(self) -> Response:
         load = self._capacity

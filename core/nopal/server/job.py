@@ -18,7 +18,7 @@ from nopal.server.shapes import Shape
 from nopal.server.wire import Wire, refusal
 
 
-class Job(Response):
+class Handling(Response):
     def __init__(
         self,
         prepare: Callable[[Any], Call],

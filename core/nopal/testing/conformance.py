@@ -7,7 +7,6 @@ from pathlib import Path
 
 import numpy as np
 
-from nopal.debug.distance import distance
 from nopal.errors import ModelError
 from nopal.files import ModelFile
 from nopal.graph import values
@@ -18,6 +17,7 @@ from nopal.hooks.network import Network, build_network
 from nopal.runtime.loading import load
 from nopal.testing.tiny import TinyModel, tiny_model
 from nopal.text import ChatTemplate, Tokenizer
+from nopal.tools.debug.distance import distance
 
 _NATIVE_TOLERANCE = 0.01  # the executor keeps keys and values in half precision
 _TRIES = 16  # prompts to choose from, for a model with experts

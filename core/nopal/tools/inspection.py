@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from math import prod
 
 from nopal.checks import whole
-from nopal.engine.layout import PAGE, Layout
+from nopal.engine.layout import PAGE, CacheLayout
 from nopal.engine.lowering import lower
 from nopal.engine.weights import packed_bytes
 from nopal.graph import values
@@ -45,7 +45,7 @@ def memory_needed(network: Network, context: int | None, kv_type: str) -> Needs:
     matrices = {tensor for value in graph for tensor in value.matrices}
     vectors = {tensor for value in graph for tensor in value.vectors}
     weights = sum(map(packed_bytes, matrices)) + sum(4 * prod(v.shape) for v in vectors)
-    layout = Layout(graph, kv_type)
+    layout = CacheLayout(graph, kv_type)
     cache = layout.bytes_for(tokens)
     return Needs(tokens, kv_type, weights, cache, sum(layout.page_bytes) // PAGE, weights + cache)
 

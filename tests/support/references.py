@@ -12,7 +12,7 @@ import numpy as np
 
 from nopal.testing import tiny_model
 
-STORED = Path(__file__).parent / "models" / "references.npz"
+STORED = Path(__file__).parents[1] / "models" / "references.npz"
 IDS = np.random.RandomState(0).randint(3, 512, 80).tolist()
 LENGTHS = (32, 33, 80)  # at, just past and well past LongRoPE's switch
 KEPT = slice(0, 512, 16)  # the logits that are stored

@@ -17,7 +17,7 @@ _SHORT_JUMP = 256  # rows that are quicker to read through than to seek over
 
 
 @dataclass(frozen=True)
-class Step:
+class Recipe:
     """One GGUF tensor. `source.name` is its Hugging Face name, or that of the first of `stack`.
 
     With `paired_head`, each head of that many rows goes through `adjacent_order`.

@@ -12,10 +12,6 @@ import numpy as np
 
 from nopal.checks import real, whole
 from nopal.convert.plan import OUTPUT, adjacent_order
-from nopal.debug.distance import distance
-from nopal.debug.reference import Reference
-from nopal.debug.rounding import share_rounding
-from nopal.debug.stages import comparable
 from nopal.errors import ModelError
 from nopal.files import ModelFile
 from nopal.graph import values
@@ -24,6 +20,10 @@ from nopal.graph.values import Floats
 from nopal.hooks.manager import hooks_for
 from nopal.hooks.network import Network, build_network
 from nopal.hooks.scopes import Stage
+from nopal.tools.debug.distance import distance
+from nopal.tools.debug.reference import Reference
+from nopal.tools.debug.rounding import share_rounding
+from nopal.tools.debug.stages import comparable
 
 TOKENS = 64
 TOLERANCE = 1e-3

@@ -14,7 +14,7 @@ _LOGITS_AT_ONCE = 1 << 21  # bounds the memory, whatever the window and the voca
 
 
 @dataclass(frozen=True)
-class Comparison:
+class Divergence:
     perplexity: float  # the reference's
     kl_mean: float  # KL(reference || model), in nats
     kl_99th_percentile: float
@@ -22,11 +22,11 @@ class Comparison:
 
 
 @dataclass(frozen=True)
-class Score:
+class Perplexity:
     tokens: int  # how many were predicted
     window: int
     perplexity: float
-    reference: Comparison | None
+    reference: Divergence | None
 
 
 def score(
@@ -37,8 +37,8 @@ def score(
     limit: int | None = None,
     reference: Model | None = None,
     progress: Callable[[int, int], None] = lambda done, total: None,
-) -> Score:
-    """Score the text's first `limit` tokens, in windows that share no context.
+) -> Perplexity:
+    """Perplexity the text's first `limit` tokens, in windows that share no context.
 
     Each window starts with BOS if the model uses one. Every token after its first is predicted.
     """
@@ -69,14 +69,14 @@ def score(
         done = rows.stop
         progress(done, total)
     if reference is None:
-        return Score(total, window, _perplexity(own), None)
-    comparison = Comparison(
+        return Perplexity(total, window, _perplexity(own), None)
+    comparison = Divergence(
         _perplexity(other),
         float(divergence.mean()),
         float(np.percentile(divergence, 99)),
         float(agreed.mean()),
     )
-    return Score(total, window, _perplexity(own), comparison)
+    return Perplexity(total, window, _perplexity(own), comparison)
 
 
 def _predictions(
