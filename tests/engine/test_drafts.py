@@ -85,3 +85,11 @@ def test_a_draft_model_needs_the_same_vocabulary(tmp_path):
         nopal.load(path, draft=3)
     copy = pickle.loads(pickle.dumps(nopal.load(path, draft=path)))
     assert copy.generate(ids(9), **options(temperature=0)).stats.accepted_tokens > 0
+
+
+def test_a_recurrent_draft_model_does_not_start_again_after_a_wrong_guess(tmp_path, steps):
+    path = decoder("plain").write(tmp_path / "a.gguf")
+    model = nopal.load(path, draft=decoder("recurrent experts").write(tmp_path / "b.gguf"))
+    stats = model.generate(ids(100), **options(max_tokens=30)).stats
+    assert stats.drafted_tokens > stats.accepted_tokens + 3
+    assert sum(position == 0 for step in steps for position, _, _ in step) == 2

@@ -226,3 +226,30 @@ def test_a_repeated_request_leaves_nothing_more_behind(model):
         model.generate(ids(70), **options())
         used.append(model._engine.scheduler.pool.used)
     assert used[2:] == [used[1]] * 4
+
+
+def test_a_waiting_request_gives_up_a_borrowed_prefix_for_a_running_one(tmp_path):
+    path = decoder("plain").write(tmp_path / "m.gguf")
+    model, alone = nopal.load(path), nopal.load(path, prefix_cache=0)
+    scheduler = model._engine.scheduler
+    scheduler.pool.limit = model._engine.logits.layout.bytes_for(5 * PAGE)
+    model.generate(ids(190), max_tokens=1)
+    running = model.generate(ids(60, seed=1), stream=True, **options(max_tokens=150))
+    next(running)
+    waiting = model.generate(ids(190) + ids(100, seed=2), stream=True, **options())
+    scheduler.submit(waiting._request)
+    scheduler.planner.jobs[running._request] = scheduler.planner.jobs.pop(running._request)
+    list(running), list(waiting)  # the running one is now the younger
+    expected = alone.generate(ids(60, seed=1), **options(max_tokens=150))
+    assert (outcome(running.reply), waiting.reply.finish_reason) == (outcome(expected), "length")
+
+
+def test_a_cancelled_request_stays_cancelled_when_its_event_is_cleared(model):
+    cancel = threading.Event()
+    stream = model.generate(ids(5), stream=True, cancel=cancel, **options(max_tokens=500))
+    next(stream)
+    cancel.set()
+    model.generate(ids(5), max_tokens=1)
+    cancel.clear()
+    list(stream)
+    assert stream.reply.finish_reason == "cancelled"

@@ -131,3 +131,19 @@ def test_the_integration_page_runs(path, tmp_path):
     assert len(blocks) >= 5
     (tmp_path / "model.gguf").symlink_to(path)
     python("os.chdir(sys.argv[1])\n" + "\n".join(blocks), tmp_path)
+
+
+@linux_only
+def test_requests_that_together_pass_a_memory_limit_stay_within_it(large):
+    """The limit is on resident memory, as a cgroup's is."""
+    code = """
+        from nopal.engine import system
+        model = nopal.load(sys.argv[1], threads=1)
+        model.generate([5] * 256, max_tokens=1)
+        limit = status("VmRSS") + (48 + 40) * 1024
+        system.available_memory = lambda: 1024 * (limit - status("VmRSS"))
+        prompts = [[300 + i] * 450 for i in range(7)]  # 16 MiB each
+        assert len(model.generate_batch(prompts, max_tokens=8)) == 7
+        assert status("VmHWM") < limit, (status("VmHWM"), limit)
+    """
+    python(code, large)

@@ -33,7 +33,9 @@ class Job(ABC):
 
     @property
     def cancelled(self) -> bool:
-        return self.abandoned or (self._cancel is not None and self._cancel.is_set())
+        if self._cancel is not None and self._cancel.is_set():
+            self.abandoned = True  # for good, even if the event is cleared
+        return self.abandoned
 
     @property
     @abstractmethod

@@ -205,7 +205,8 @@ class Planner:
         """Take the pages of one sequence that matters less than the job. It is computed again."""
         jobs, busy = list(self.jobs), {segment.job for segment in planned}
         younger = [j for j in reversed(jobs[jobs.index(job) + 1 :]) if j not in busy]
-        victims = [j.sequence for j in [j for j in jobs if j.paused] + younger if j.begun]
+        waiting = [j for j in jobs if j.paused or not j.admitted]
+        victims = [j.sequence for j in waiting + younger if j.begun and j not in busy]
         for sequence in [s for s in self._idle if s not in self.users] + victims:
             if sequence is not job.sequence and sequence.nbytes:
                 sequence.release()

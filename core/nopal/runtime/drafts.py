@@ -118,6 +118,8 @@ class Drafter:
             logits = engine.evaluate(sequence, new)[0][0][: self._vocab]
             if len(sequence.tokens) < len(tokens):
                 break  # a long prompt takes it several steps, so that it stalls nobody
+            if not drafts and sequence.layout.state_bytes:  # to come back to, if a guess is wrong
+                engine.scheduler.between_steps(sequence.snapshot)
             best = top_k(logits, 8)
             kind = self._confidence.kind(1 / np.exp(logits[best] - logits[best[0]]).sum())
             if not price.buy(chance := chance * kind[0] / kind[1]):
