@@ -52,6 +52,9 @@ size_t np_panel_bytes(int type, int columns);
 /* Interleave GGUF rows into zeroed panels. */
 void np_pack(int type, const uint8_t *source, int rows, int columns, uint8_t *panels);
 
+/* The same, from a file. Returns 0 if they could not all be read. */
+int np_load(int descriptor, int64_t offset, int type, int rows, int columns, uint8_t *panels);
+
 /* ---- Programs ---- */
 
 enum {

@@ -34,6 +34,7 @@ class Engine:
     """Safe to share between threads and across a fork. Its callers have checked their ids.
 
     It may use the `workers` of another engine, if only that one's driver calls it.
+    `meanwhile` is called with the context, while other threads read the weights.
     """
 
     def __init__(
@@ -46,6 +47,7 @@ class Engine:
         long_rope: bool = False,
         prefix_cache: int | None = None,
         workers: Workers | None = None,
+        meanwhile: Callable[[int], object] = lambda context: None,
     ) -> None:
         trained = network.config.context
         self.threads = whole(
@@ -67,9 +69,11 @@ class Engine:
         self.kv_type = kv_type.lower()
         self.long_rope = long_rope
         graph = values.ordered([network.logits, *network.stages.values()])
-        self.weights = Weights(graph, self.threads)
+        self.weights = Weights(graph)
         self.workers = workers or Workers(self.threads)
-        self.logits = self._other = self._compile([network.logits])
+        with self.weights.reading(self.threads):
+            self.logits = self._other = self._compile([network.logits])
+            meanwhile(self.context)
         if prefix_cache is None:
             prefix_cache = min(PREFIX_CACHE, (system.available_memory() or PREFIX_CACHE * 4) // 4)
         free = partial(_free, self.workers, self.weights)

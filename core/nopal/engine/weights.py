@@ -2,8 +2,9 @@
 
 import warnings
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import replace
 from math import prod
 from typing import Any
@@ -18,7 +19,7 @@ from nopal.files.types import F16
 from nopal.graph.values import Floats, Value
 from nopal.sizes import size_text
 
-_PIECE = 256 << 10  # bytes read at a time, so that they are still in cache when they are packed
+_PIECE = 256 << 10  # bytes that are expanded at a time
 _STRETCH = 16 << 20  # bytes that one thread takes on, so that two never fault in the same page
 _MOST_READERS = 8
 
@@ -38,9 +39,9 @@ def packed_bytes(tensor: Tensor) -> int:
 
 
 class Weights:
-    """Reads every tensor that the values use. The file is not needed afterwards."""
+    """Holds every tensor that the values use. After `reading`, the file is not needed."""
 
-    def __init__(self, graph: Iterable[Value], threads: int) -> None:
+    def __init__(self, graph: Iterable[Value]) -> None:
         self._offsets: dict[Tensor, int] = {}
         self.vectors: dict[Tensor, Floats] = {}
         self.nbytes = 0
@@ -54,9 +55,6 @@ class Weights:
         self.numbers = {tensor: number for number, tensor in enumerate(self._offsets)}
         require(self.nbytes, purpose := "holding the weights")
         self.memory = allocate(self.nbytes, purpose)
-        # If this is interrupted, a reader may still be writing, so only its reference frees it.
-        self._pack_all(min(threads, _MOST_READERS))
-        _warn_of_expansion([t for t in self._offsets if kernel_type(t) != t.type])
 
     def panels(self, tensor: Tensor) -> Any:
         return self.memory + self._offsets[tensor]
@@ -72,33 +70,54 @@ class Weights:
     def close(self) -> None:
         ffi.release(self.memory)
 
-    def _pack_all(self, threads: int) -> None:
+    @contextmanager
+    def reading(self, threads: int) -> Iterator[None]:
+        """Read and pack the matrices on other threads during the block, and wait at its end."""
         work = [
             (matrix, rows, self.panels(tensor) + number * packed_bytes(matrix))
             for tensor in self._offsets
             for number, matrix in enumerate(_matrices(tensor))
             for rows in _cut(matrix, range(matrix.shape[0]), _STRETCH)
         ]
-        readers = ThreadPoolExecutor(threads, "nopal-load")
+        readers = ThreadPoolExecutor(min(threads, _MOST_READERS), "nopal-load")
         try:
-            for task in [readers.submit(self._pack, *stretch) for stretch in work]:
-                task.result()
-        except NopalError:
-            raise
-        except (MemoryError, RuntimeError) as error:  # the second is a thread that cannot start
-            raise OutOfMemoryError(f"out of memory while reading the weights: {error}") from error
-        finally:
+            with _short_of_memory():
+                tasks = [readers.submit(self._pack, *stretch) for stretch in work]
+            yield
+            with _short_of_memory():
+                for task in tasks:
+                    task.result()
+        finally:  # after an interrupt a reader may still write, so only its reference frees it
             readers.shutdown(cancel_futures=True)
+        _warn_of_expansion([t for t in self._offsets if kernel_type(t) != t.type])
 
     def _pack(self, tensor: Tensor, stretch: range, panels: Any) -> None:
         kind, columns = kernel_type(tensor), tensor.shape[1]
+        panel_bytes, part = (
+            lib.np_panel_bytes(kind, columns),
+            tensor.rows(stretch.start, stretch.stop),
+        )
+        place = panels + stretch.start // lib.NP_PANEL * panel_bytes
+        if kind == tensor.type and lib.np_load(*part._location(), kind, *part.shape, place):
+            return
+        # This way expands a type that has no kernel, or finds out why the file could not be read.
         for rows in _cut(tensor, stretch, _PIECE):
             piece = tensor.rows(rows.start, rows.stop)
             with np.errstate(over="ignore"):
                 data = piece.raw() if kind == tensor.type else piece.array().astype(np.float16)
-            skipped = rows.start // lib.NP_PANEL * lib.np_panel_bytes(kind, columns)
+            skipped = rows.start // lib.NP_PANEL * panel_bytes
             source = ffi.from_buffer("uint8_t[]", data)
             lib.np_pack(kind, source, len(rows), columns, panels + skipped)
+
+
+@contextmanager
+def _short_of_memory() -> Iterator[None]:
+    try:
+        yield
+    except NopalError:
+        raise
+    except (MemoryError, RuntimeError) as error:  # the second is a thread that cannot start
+        raise OutOfMemoryError(f"out of memory while reading the weights: {error}") from error
 
 
 def _matrices(tensor: Tensor) -> list[Tensor]:
@@ -126,5 +145,5 @@ def _warn_of_expansion(tensors: list[Tensor]) -> None:
             f"there is no kernel for {types}, so {len(tensors)} tensors were expanded to F16: "
             f"{size_text(after)} instead of {size_text(before)}, and that much slower to decode",
             NopalWarning,
-            stacklevel=2,
+            stacklevel=4,
         )

@@ -69,6 +69,10 @@ class Tensor:
         """The bytes as the file stores them."""
         return self._shard.read(self._offset, self.nbytes)
 
+    def _location(self) -> tuple[int, int]:
+        """A file descriptor, or -1 once that is closed, and the offset of the bytes."""
+        return self._shard.descriptor if self._shard.close.alive else -1, self._offset
+
     def array(self) -> NDArray[np.float32]:
         """The values, dequantized."""
         if self.type == F32:

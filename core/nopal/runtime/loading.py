@@ -3,7 +3,7 @@
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from functools import partial
+from functools import cache, partial
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
@@ -57,11 +57,13 @@ def load(
     with ExitStack() as on_failure:
         file = on_failure.enter_context(open_file(path_or_name, overrides))
         hooks = hooks_for(file, arch, plugins)
-        engine = Engine(build_network(file, hooks), **options)
-        on_failure.callback(engine.close)
-        prompter = Prompter.of(
-            file, hooks, engine.network.config.vocab, engine.context, chat_template
+        network = build_network(file, hooks)
+        make_prompter = cache(
+            lambda context: Prompter.of(file, hooks, network.config.vocab, context, chat_template)
         )
+        engine = Engine(network, meanwhile=make_prompter, **options)
+        on_failure.callback(engine.close)
+        prompter = make_prompter(engine.context)
         small = None
         if draft is not None and draft != "lookup":
             small, draft = _draft_engine(draft, engine, file, prompter.tokenizer)
