@@ -6,8 +6,8 @@ import pytest
 
 import nopal
 from commands import failure, invoke, output, parsed
-from nopal.runtime import perplexity
 from nopal.testing import tiny_model
+from nopal.tools import perplexity
 
 TEXT = "Hello world, my name is the user. " * 6
 
