@@ -37,7 +37,7 @@ INLINE void float_tile(int type, int rows, int vectors, bool prefetching, produc
     uintptr_t ahead = p.ahead + (size_t)n * (size_t)size * (size_t)p.depth;
     _Pragma("GCC unroll 4") for (size_t k = 0; k < (size_t)p.depth; k++) {
         vf w[PANEL_VECTORS];
-        EACH(line, prefetching ? np_ceil_div(strip, 64) : 0) prefetch(ahead + 64u * (unsigned)line);
+        EACH(line, prefetching ? np_ceil_div(strip, 64) : 0) prefetch_far(ahead + 64u * (unsigned)line);
         EACH(v, vectors) w[v] = load_as(type, b + v * LANES * size);
         EACH(r, rows) {
             vf x = splat((p.a + r * p.a_stride)[k]);
