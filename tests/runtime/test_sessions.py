@@ -34,6 +34,16 @@ def test_each_reuse_of_a_session_equals_a_fresh_one(model):
     assert run(session, whole)[0] == run(model, whole)[0]
 
 
+def test_a_session_reuses_its_page_among_many_that_start_alike(model):
+    first, *others = sessions = [model.session() for _ in range(80)]
+    first.eval(range(300, 340))
+    for token, other in enumerate(others):
+        other.eval([300, token, 5, 6])
+    assert run(first, list(range(300, 330)))[1] == 29
+    for session in sessions:
+        session.close()
+
+
 @settings(derandomize=True, deadline=None, database=None, max_examples=40)
 @given(
     st.lists(

@@ -93,16 +93,24 @@ class PagePool:
     def publish(self, page: Page, place: Hashable, tokens: tuple[int, ...]) -> None:
         """Let others find the page. `place` stands for its table and all that comes before it."""
         self.withdraw(page)
+        page.tokens = tokens
         page.shelf = self._shelves.setdefault((place, tokens[0]), WeakValueDictionary())
-        if (twin := page.shelf.get(tokens)) is not None and twin in self.kept:
+        self.bring_forward(page)
+
+    def bring_forward(self, page: Page) -> None:
+        """Make a published page the first to be found, in place of any with the same tokens."""
+        if page.shelf is None:
+            return
+        twin = page.shelf.pop(page.tokens, page)
+        page.shelf[page.tokens] = page
+        if twin is not page and twin in self.kept:
             del self.kept[twin]  # nothing could find it any more
             self._kept_bytes -= twin.size
-        page.tokens = tokens
-        page.shelf[tokens] = page
 
     def withdraw(self, page: Page) -> None:
         if page.shelf is not None and page.shelf.get(page.tokens) is page:
             del page.shelf[page.tokens]
+        page.shelf = None
 
     def find(self, place: Hashable, tokens: tuple[int, ...]) -> list[Page]:
         """The page of just these tokens, or else the latest that start as they do."""

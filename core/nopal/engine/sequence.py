@@ -233,6 +233,7 @@ class Sequence:
         held = self.pages
         self.forget()
         for page in held:
+            self._pool.bring_forward(page)  # a twin may have taken its place, and then been freed
             if page.writer is not None and page.writer() is self:
                 page.writer = None
         return held
