@@ -65,17 +65,17 @@ def test_memory_follows_the_tokens_and_close_frees_it_with_the_threads(large):
     code = """
         import time
         nopal.load(sys.argv[1], threads=1).close()
-        threads, before = status("Threads"), status("VmRSS")
+        threads, before = set(os.listdir("/proc/self/task")), status("VmRSS")
         model = nopal.load(sys.argv[1], threads=4)
         session = model.session()
         session.eval(range(8))
         assert 20_000 < status("VmRSS") - before < 45_000
         session.eval(range(504))
         full = status("VmRSS")
-        assert status("Threads") >= threads + 3
+        assert len(set(os.listdir("/proc/self/task")) - threads) >= 3
         model.close()
         assert full - status("VmRSS") > 36_000
-        while status("Threads") > threads:
+        while set(os.listdir("/proc/self/task")) - threads:
             time.sleep(0.01)
     """
     python(code, large)
