@@ -24,6 +24,9 @@
 int main(void) {
 #if defined(__AVX512VNNI__)
 #define VNNI(n) "vpdpbusd %zmm0, %zmm1, %zmm" #n "\n"
+#define FLOATS(n) "vfmadd231ps %zmm0, %zmm1, %zmm" #n "\n"
+    __asm__ volatile("vzeroall");
+    MEASURE("f32 (vfmadd)", 16, FLOATS);
     MEASURE("int8 into int32 (vpdpbusd)", 64, VNNI);
 #elif defined(__AVX2__)
 #define SHORTS(n) "vpmaddubsw %ymm0, %ymm1, %ymm14\n vpaddw %ymm14, %ymm" #n ", %ymm" #n "\n"
