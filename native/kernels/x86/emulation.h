@@ -11,13 +11,13 @@ typedef union {
     __m256 float_half[2];
     int32_t lane[16];
     float float_lane[16];
-} parts;
+} emulated;
 
-#define JOINED(low, high) ((parts){.half = {(__m256i)(low), (__m256i)(high)}})
-#define HALF(x, i) ((parts){.whole = (__m512i)(x)}.half[i])
+#define JOINED(low, high) ((emulated){.half = {(__m256i)(low), (__m256i)(high)}})
+#define HALF(x, i) ((emulated){.whole = (__m512i)(x)}.half[i])
 #define LANE_BY_LANE(type, field, x, expression)         \
     __extension__({                                      \
-        parts all = {.whole = (__m512i)(x)};             \
+        emulated all = {.whole = (__m512i)(x)};          \
         type a = all.field[0];                           \
         for (int lane = 1; lane < 16; lane++) {          \
             type b = all.field[lane];                    \
@@ -28,7 +28,7 @@ typedef union {
 
 static inline __m128i low_bytes(__m512i x) {
     int8_t bytes[16];
-    for (int i = 0; i < 16; i++) bytes[i] = (int8_t)(parts){.whole = x}.lane[i];
+    for (int i = 0; i < 16; i++) bytes[i] = (int8_t)(emulated){.whole = x}.lane[i];
     return _mm_loadu_si128((const __m128i *)bytes);
 }
 
