@@ -4,8 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from nopal.plugin import ModelError, ModelFile, hookimpl
-from nopal.plugin.convert import Checkpoint, Conversion, Part, Target, layer_names
+from nopal.plugin import ModelFile, hookimpl
+from nopal.plugin.convert import Checkpoint, Conversion, Part, layer_names
+from nopal_qwen_family import hybrid_checkpoints
 
 ARCHITECTURES = {
     "qwen2": "qwen2",
@@ -52,8 +53,8 @@ def convert(checkpoint: Checkpoint) -> Conversion | None:
     if architecture.startswith("qwen35"):
         sizes = ("num_key_heads", "num_value_heads", "key_head_dim", "value_head_dim")
         keys, heads, key_size, size = (checkpoint.get(f"linear_{key}", int) for key in sizes)
-        names |= _hybrid_names(keys, heads, key_size, size)
-        metadata |= _hybrid_metadata(checkpoint, keys, heads, key_size, size)
+        names |= hybrid_checkpoints.names(keys, heads, key_size, size)
+        metadata |= hybrid_checkpoints.metadata(checkpoint, keys, heads, key_size, size)
         norms = ("output_norm", "*.attn*_norm", "*.post_attention_norm")
         transforms = {f"{norm}.weight": lambda weight: weight + 1 for norm in norms}
         transforms["*.ssm_a"] = lambda logarithm: -np.exp(logarithm)
@@ -77,7 +78,7 @@ def adapter_layout(file: ModelFile) -> Conversion:
             file.get("{arch}.ssm." + key, int)
             for key in ("group_count", "time_step_rank", "state_size", "inner_size")
         )
-        names |= _hybrid_names(keys, heads, key_size, values // max(heads, 1))
+        names |= hybrid_checkpoints.names(keys, heads, key_size, values // max(heads, 1))
     return Conversion(file.architecture, names=names)
 
 
@@ -100,49 +101,4 @@ def _experts(checkpoint: Checkpoint, size: int) -> dict[str, Any]:
         "{arch}.expert_feed_forward_length": size,
         "{arch}.expert_shared_feed_forward_length": shared,
         "{arch}.expert_weights_norm": None if renormalized else False,
-    }
-
-
-def _hybrid_names(keys: int, heads: int, key_size: int, size: int) -> dict[str, Target]:
-    """A checkpoint has the value heads of each key head together, and a GGUF has them in turns."""
-    if min(keys, heads, key_size, size) < 1 or heads % keys or heads * (key_size + size) > 1 << 20:
-        raise ModelError(f"{heads} value heads of {size} cannot share {keys} keys of {key_size}")
-
-    def in_turns(each: int) -> list[int]:
-        order = np.arange(heads * each).reshape(keys, -1, each).swapaxes(0, 1)
-        return [int(row) for row in order.ravel()]
-
-    before = 2 * keys * key_size
-    values, ones = in_turns(size), in_turns(1)
-    qkv = [*range(before), *(before + row for row in values)]
-    return layer_names(
-        {
-            "post_attention_layernorm": "post_attention_norm",
-            "linear_attn.in_proj_qkv": Part("attn_qkv", rows=qkv),
-            "linear_attn.in_proj_z": Part("attn_gate", rows=values),
-            "linear_attn.in_proj_b": Part("ssm_beta", rows=ones),
-            "linear_attn.in_proj_a": Part("ssm_alpha", rows=ones),
-            "linear_attn.conv1d": Part("ssm_conv1d", rows=qkv, flattened=True),
-            "linear_attn.A_log": Part("ssm_a", rows=ones),
-            "linear_attn.dt_bias": Part("ssm_dt.bias", rows=ones),
-            "linear_attn.norm": "ssm_norm",
-            "linear_attn.out_proj": Part("ssm_out", columns=values),
-        }
-    )
-
-
-def _hybrid_metadata(
-    checkpoint: Checkpoint, keys: int, heads: int, key_size: int, size: int
-) -> dict[str, Any]:
-    kinds = checkpoint.get("layer_types", list, [])
-    sections = checkpoint.get("rope.mrope_section", list, [11, 11, 10])
-    return {
-        "{arch}.ssm.conv_kernel": checkpoint.get("linear_conv_kernel_dim", int, 4),
-        "{arch}.ssm.state_size": key_size,
-        "{arch}.ssm.group_count": keys,
-        "{arch}.ssm.time_step_rank": heads,
-        "{arch}.ssm.inner_size": heads * size,
-        "{arch}.attention.recurrent_layers": [kind == "linear_attention" for kind in kinds],
-        "{arch}.full_attention_interval": checkpoint.get("full_attention_interval", int, 4),
-        "{arch}.rope.dimension_sections": [*sections, 0, 0, 0][:4],  # for images; text ignores it
     }

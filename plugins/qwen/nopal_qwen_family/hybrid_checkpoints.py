@@ -1,0 +1,53 @@
+"""Converting the delta layers of Qwen's hybrids."""
+
+from typing import Any
+
+import numpy as np
+
+from nopal.plugin import ModelError
+from nopal.plugin.convert import Checkpoint, Part, Target, layer_names
+
+
+def names(keys: int, heads: int, key_size: int, size: int) -> dict[str, Target]:
+    """A checkpoint has the value heads of each key head together, and a GGUF has them in turns."""
+    if min(keys, heads, key_size, size) < 1 or heads % keys or heads * (key_size + size) > 1 << 20:
+        raise ModelError(f"{heads} value heads of {size} cannot share {keys} keys of {key_size}")
+
+    def in_turns(each: int) -> list[int]:
+        order = np.arange(heads * each).reshape(keys, -1, each).swapaxes(0, 1)
+        return [int(row) for row in order.ravel()]
+
+    before = 2 * keys * key_size
+    values, ones = in_turns(size), in_turns(1)
+    qkv = [*range(before), *(before + row for row in values)]
+    return layer_names(
+        {
+            "post_attention_layernorm": "post_attention_norm",
+            "linear_attn.in_proj_qkv": Part("attn_qkv", rows=qkv),
+            "linear_attn.in_proj_z": Part("attn_gate", rows=values),
+            "linear_attn.in_proj_b": Part("ssm_beta", rows=ones),
+            "linear_attn.in_proj_a": Part("ssm_alpha", rows=ones),
+            "linear_attn.conv1d": Part("ssm_conv1d", rows=qkv, flattened=True),
+            "linear_attn.A_log": Part("ssm_a", rows=ones),
+            "linear_attn.dt_bias": Part("ssm_dt.bias", rows=ones),
+            "linear_attn.norm": "ssm_norm",
+            "linear_attn.out_proj": Part("ssm_out", columns=values),
+        }
+    )
+
+
+def metadata(
+    checkpoint: Checkpoint, keys: int, heads: int, key_size: int, size: int
+) -> dict[str, Any]:
+    kinds = checkpoint.get("layer_types", list, [])
+    sections = checkpoint.get("rope.mrope_section", list, [11, 11, 10])
+    return {
+        "{arch}.ssm.conv_kernel": checkpoint.get("linear_conv_kernel_dim", int, 4),
+        "{arch}.ssm.state_size": key_size,
+        "{arch}.ssm.group_count": keys,
+        "{arch}.ssm.time_step_rank": heads,
+        "{arch}.ssm.inner_size": heads * size,
+        "{arch}.attention.recurrent_layers": [kind == "linear_attention" for kind in kinds],
+        "{arch}.full_attention_interval": checkpoint.get("full_attention_interval", int, 4),
+        "{arch}.rope.dimension_sections": [*sections, 0, 0, 0][:4],  # for images; text ignores it
+    }
