@@ -70,6 +70,11 @@ class Generation:
         return self._finish is not None
 
     @property
+    def constrained(self) -> bool:
+        """Whether the reply has a grammar, or may come to have one."""
+        return self._plan.text is not None or self._plan.call is not None
+
+    @property
     def has_piece(self) -> bool:
         """Whether there is something new to show a reader."""
         reader, sent = self._reader, self._sent
