@@ -6,6 +6,7 @@ from nopal.graph import ops
 from nopal.graph.config import Config
 from nopal.graph.rope import Rope
 from nopal.graph.values import Value
+from nopal.hooks.heads import embedding_head as embedding_head
 from nopal.hooks.scopes import Layer, Scope
 from nopal.hooks.specs import hookimpl
 

@@ -17,7 +17,7 @@ Observer = Callable[[str, str, Any], None]  # told the plugin, the hook and the 
 
 _OFFERED = {hook: list(inspect.signature(getattr(specs, hook)).parameters) for hook in RESULTS}
 _UNWRAPPABLE = ("architecture", "claims", "tensor_names", "fused_weights")
-_OPTIONAL = ("convert", "adapter_layout")  # there is no default, so nobody need answer
+_OPTIONAL = ("convert", "adapter_layout", "reranker")  # there is no default, so nobody need answer
 
 
 def guarded(name: str, plugin: object, observer: Observer | None = None) -> SimpleNamespace:

@@ -8,6 +8,7 @@ from nopal.graph.config import Config
 from nopal.graph.rope import Rope
 from nopal.graph.values import Value
 from nopal.hooks.conversion import Conversion
+from nopal.hooks.heads import Reranker
 from nopal.hooks.specs import Architecture
 from nopal.text import ChatTemplate, Tokenizer
 
@@ -56,6 +57,8 @@ RESULTS: dict[str, tuple[str, Test]] = {
     "rope": _is(Rope),
     "project_qkv": ("a tuple of three Values", _is_three_values),
     **dict.fromkeys(("attention", "feed_forward", "embed", "block", "logits"), _is(Value)),
+    "embedding_head": _is(Value),
+    "reranker": _is(Reranker),
     "tokenizer": _is(Tokenizer),
     "chat_template": _is(ChatTemplate),
     **dict.fromkeys(("convert", "adapter_layout"), _is(Conversion)),
@@ -68,7 +71,7 @@ def check_result(hook: str, result: Any, config: Config | None) -> None:
     if not fits(result):
         found = "None" if result is None else f"the {type(result).__name__} {result!r:.80}"
         raise PluginError(f"it returned {found}; expected {wanted}")
-    if config is None:
+    if config is None or hook == "embedding_head":
         return
     head = config.head_size
     if isinstance(result, Value):

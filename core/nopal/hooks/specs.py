@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from nopal.graph.rope import Rope
     from nopal.graph.values import Value
     from nopal.hooks.conversion import Checkpoint, Conversion
+    from nopal.hooks.heads import Reranker
     from nopal.hooks.scopes import Layer, Scope
     from nopal.text import ChatTemplate, Tokenizer
 
@@ -118,6 +119,18 @@ def block(x: Value, layer: Layer) -> Value:
 @_first
 def logits(x: Value, model: Scope) -> Value:
     """The logits, from the last layer's output. For an encoder, the final hidden states."""
+    raise NotImplementedError
+
+
+@_first
+def embedding_head(x: Value, model: Scope) -> Value:
+    """A text's vector, from its pooled hidden state. The default applies `dense_2` onwards."""
+    raise NotImplementedError
+
+
+@_first
+def reranker(x: Value, model: Scope) -> Reranker | None:
+    """How a pair's pooled hidden state becomes a score, or None if the model is no reranker."""
     raise NotImplementedError
 
 
