@@ -81,6 +81,8 @@ class ReplySettings:
     logprobs: int | None  # how many alternatives to list
     response_format: Mapping[str, Any] | type | None
     cancel: threading.Event | None
+    cache_salt: str | None  # only calls with the same one share a cache
+    cache_prompt: bool
 
     @classmethod
     def check(
@@ -111,6 +113,7 @@ class ReplySettings:
             logprobs=_logprobs(get("logprobs", False)),
             response_format=get("response_format"),
             cancel=get("cancel"),
+            **cache_options(get("cache_salt"), get("cache_prompt")),
         )
 
 
@@ -140,6 +143,16 @@ class Options(TypedDict, total=False):
     logprobs: bool | int | None
     response_format: Mapping[str, Any] | type | None
     cancel: threading.Event | None
+    cache_salt: str | None
+    cache_prompt: bool | None
+
+
+def cache_options(salt: Any, cached: Any) -> dict[str, Any]:
+    if not isinstance(salt, str | None):
+        raise InputError(f"cache_salt must be a string, not {salt!r}")
+    if not isinstance(cached, bool | None):
+        raise InputError(f"cache_prompt must be True or False, not {cached!r}")
+    return {"cache_salt": salt, "cache_prompt": cached is not False}
 
 
 def _stops(value: Any) -> tuple[str, ...]:
