@@ -232,6 +232,26 @@ void np_run(const np_program *program, np_step *step, np_pool *pool, double seco
 
 int np_all_finite(const np_kernels *kernels, const float *values, size_t count);
 
+enum {
+    NP_CANDIDATES = 256, /* the largest `k` of a sampler */
+    NP_NOT_DRAWN = -1, NP_NOT_FINITE = -2
+};
+
+/* Keeps the k likeliest tokens, cuts them by top-p and min-p, and draws one at the temperature. */
+typedef struct {
+    int32_t k;
+    int32_t next; /* the first of `random` that is unused */
+    double top_p, min_p, temperature;
+    double random[64]; /* in [0, 1) */
+} np_sampler;
+
+int32_t np_draw(const np_kernels *kernels, const np_sampler *sampler, const float *logits, int count);
+
+/* After a step: for each wanted row of a slot, in parallel, a token by its segment's sampler. That may
+ * be NULL, and then the row is only checked. A segment's rows take successive random numbers. */
+void np_sample(const np_program *program, const np_step *step, np_pool *pool, const np_slot *slot,
+               np_sampler *const *samplers, int32_t *tokens);
+
 /* The indices of the k largest values, largest first; of equals, the lower index. 1 <= k <= count. */
 void np_top_k(const np_kernels *kernels, const float *values, int count, int k, int32_t *indices);
 
