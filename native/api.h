@@ -60,7 +60,7 @@ int np_load(int descriptor, int64_t offset, int type, int rows, int columns, uin
 enum {
     NP_EMBED, NP_CONSTANT, NP_POSITION, NP_LINEAR, NP_NORM, NP_ANGLES, NP_ROTATE, NP_ATTEND, NP_CONV,
     NP_SCAN, NP_GATHER, NP_SLICE, NP_CONCAT, NP_ACTIVATE, NP_ADD, NP_MUL, NP_DIVIDE, NP_SCALE, NP_CLAMP,
-    NP_SOFTMAX, NP_SUM, NP_TOP_K, NP_TAKE, NP_WEIGHTED_SUM, NP_CUSTOM
+    NP_SOFTMAX, NP_SUM, NP_TOP_K, NP_TAKE, NP_WEIGHTED_SUM, NP_AFTER, NP_CUSTOM
 };
 enum {
     NP_IDENTITY, NP_SILU, NP_GELU, NP_GELU_TANH, NP_RELU, NP_TANH, NP_SIGMOID, NP_SOFTPLUS, NP_EXP,
@@ -179,6 +179,7 @@ typedef struct {
         np_conv conv;
         np_scan scan;
         struct { int32_t start, size, period; } slice;
+        struct { int32_t token; } after;
         struct { int32_t heads; } concat;
         struct { int32_t function; } activate;
         struct { float factor; } scale;

@@ -68,6 +68,8 @@ class Program:
                 return "embed", self._matrix(op.weight, op)
             case values.Constant():
                 return "constant", self._floats(op.row)
+            case values.After():
+                return "after", _copied(op, "token")
             case values.Linear():
                 return "linear", self._linear(stage, op)
             case values.Norm():

@@ -43,7 +43,7 @@ def interpret(outputs: Sequence[Value], ids: Sequence[int]) -> list[Floats]:
     last_use = {source: value for value in order for source in _operands(value)}
     results: dict[Value, Floats] = {}
     for value in order:
-        result = _evaluate(value, [results[source] for source in _operands(value)], ids)
+        result = evaluate(value, [results[source] for source in _operands(value)], ids)
         results[value] = np.asarray(result, np.float32)
         for source in set(_operands(value)).difference(outputs):
             if last_use[source] is value:
@@ -71,13 +71,16 @@ def _operands(value: Value) -> tuple[Value, ...]:
     return value.inputs
 
 
-def _evaluate(value: Value, inputs: list[Floats], ids: Sequence[int]) -> Any:
+def evaluate(value: Value, inputs: list[Floats], ids: Sequence[int]) -> Any:
+    """One op, on the rows of its operands."""
     tokens = len(ids)
     match value:
         case values.Constant(row=row):
             return np.tile(row, (tokens, 1))
         case values.Position():
             return np.arange(tokens)[:, None]
+        case values.After(token=token):
+            return np.cumsum([False, *np.equal(ids, token)[:-1]])[:, None] > 0
         case values.Embed(weight=weight):
             rows = np.nan_to_num(inputs[0][:, 0]).clip(0, weight.shape[0] - 1) if inputs else ids
             return np.concatenate([weight.rows(i, i + 1).array() for i in map(int, rows)])

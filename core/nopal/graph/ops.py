@@ -20,6 +20,7 @@ from nopal.graph.values import Value
 __all__ = [
     "activate",
     "add",
+    "after",
     "attend",
     "clamp",
     "concat",
@@ -67,6 +68,11 @@ def constant(row: Tensor | Sequence[float] | float) -> Value:
 def position() -> Value:
     """One wide: each token's place in its sequence, from 0."""
     return values.Position((), 1)
+
+
+def after(token: int) -> Value:
+    """One wide: 1 if this id comes earlier in the text, else 0. Only an encoder may use it."""
+    return values.After((), 1, whole("token", token, 0, MAX_WIDTH))
 
 
 def embed(weight: Tensor, index: Value | None = None) -> Value:

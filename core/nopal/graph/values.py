@@ -72,6 +72,16 @@ class Position(Value):
 
 
 @node
+class After(Value):
+    """One wide: 1 if `token` comes earlier in the text, which a step holds whole; else 0."""
+
+    token: int
+
+    def describe(self) -> tuple[str, str]:
+        return "after", f"token {self.token}"
+
+
+@node
 class Embed(Value):
     """A row of `weight`: the token's, or the one that a one-wide input names.
 

@@ -6,6 +6,7 @@ from nopal.graph import ops
 from nopal.graph.config import Config
 from nopal.graph.rope import Rope
 from nopal.graph.values import Value
+from nopal.hooks.heads import Reranker
 from nopal.hooks.scopes import Layer, Scope
 from nopal.hooks.specs import Architecture, hookimpl
 
@@ -15,6 +16,7 @@ __all__ = [
     "Layer",
     "ModelError",
     "ModelFile",
+    "Reranker",
     "Rope",
     "Scope",
     "Tensor",
