@@ -59,6 +59,18 @@ class Weights:
     def panels(self, tensor: Tensor) -> Any:
         return self.memory + self._offsets[tensor]
 
+    def matrix(self, tensor: Tensor) -> dict[str, Any]:
+        """The fields of an np_matrix that describe its weights."""
+        return {
+            "panels": self.panels(tensor),
+            "type": kernel_type(tensor),
+            "rows": tensor.shape[-2],
+            "number": self.numbers[tensor],
+        }
+
+    def after_step(self) -> None:
+        """Call this before anything that a step has computed is used or published."""
+
     def checksum(self) -> int:
         if self._checksum is None:
             checksum = zlib.crc32(ffi.buffer(self.memory, self.nbytes))
