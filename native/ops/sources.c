@@ -14,4 +14,12 @@ static void embed(const np_row *r) {
 static void constant(const np_row *r) { memcpy(r->out, r->op->constant, sizeof(float) * (size_t)r->width); }
 static void position(const np_row *r) { *r->out = (float)np_position(r->stage, r->index); }
 
+static void after(const np_row *r) {
+    np_place place = r->stage->places[r->index];
+    int at = place.segment->first;
+    while (at < place.token && r->stage->step->ids[at] != r->op->after.token) at++;
+    *r->out = at < place.token;
+}
+
+const np_op_kind np_after_op = {.row = after};
 const np_op_kind np_embed_op = {.row = embed}, np_constant_op = {.row = constant}, np_position_op = {.row = position};
