@@ -12,6 +12,9 @@
 
 #pragma GCC visibility push(default)
 
+#include "machine.h"
+#include "weights.h"
+
 enum {
     NP_PANEL = 32, /* rows of a weight matrix that are stored and multiplied together */
     NP_PAGE = 64,  /* tokens in a page of the KV cache */
@@ -32,18 +35,6 @@ typedef struct np_kernels np_kernels;
 const np_kernels *np_kernels_at(int index); /* NULL past the last that this CPU runs */
 const char *np_kernels_name(const np_kernels *kernels);
 
-/* ---- Memory and threads ---- */
-
-/* Zeroed, 64-byte aligned, and with a guard page at either end. NULL on failure. */
-void *np_allocate(size_t bytes);
-void np_release(void *memory, size_t bytes);
-void np_touch(uint8_t *memory, size_t bytes); /* so that the system counts new memory as used */
-
-typedef struct np_pool np_pool;
-
-np_pool *np_pool_create(int threads); /* counts the caller; NULL on failure */
-void np_pool_destroy(np_pool *pool);
-
 /* ---- Weights ---- */
 
 /* The size of one packed panel, or 0 for a type that has no kernel. */
@@ -51,9 +42,6 @@ size_t np_panel_bytes(int type, int columns);
 
 /* Interleave GGUF rows into zeroed panels. */
 void np_pack(int type, const uint8_t *source, int rows, int columns, uint8_t *panels);
-
-/* The same, from a file. Returns 0 if they could not all be read. */
-int np_load(int descriptor, int64_t offset, int type, int rows, int columns, uint8_t *panels);
 
 /* ---- Programs ---- */
 
@@ -87,6 +75,7 @@ typedef struct {
 
 typedef struct {
     const uint8_t *panels; /* of a stack, each matrix's in turn */
+    np_weight *weight;
     const float *bias;     /* or NULL */
     int32_t type, rows;
     int32_t number;        /* its place in an adapter's table */

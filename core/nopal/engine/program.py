@@ -10,7 +10,7 @@ from nopal.engine.layout import KV_TYPES, CacheLayout
 from nopal.engine.lowering import Angles, Fused, Gather, lower
 from nopal.engine.native import ffi, floats, lib
 from nopal.engine.reading import ReadingTrial
-from nopal.engine.weights import Weights, kernel_type
+from nopal.engine.weights import Weights
 from nopal.files import Tensor
 from nopal.graph import values
 from nopal.graph.values import Value
@@ -133,13 +133,7 @@ class Program:
         }
 
     def _matrix(self, weight: Tensor, out: Value) -> Fields:
-        return {
-            "panels": self._weights.panels(weight),
-            "type": kernel_type(weight),
-            "rows": weight.shape[-2],
-            "number": self._weights.numbers[weight],
-            "out": self.slots[out][0],
-        }
+        return self._weights.matrix(weight) | {"out": self.slots[out][0]}
 
     def _norm(self, op: values.Norm) -> Fields:
         vectors = {"weight": self._vector(op.weight), "bias": self._vector(op.bias)}
