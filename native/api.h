@@ -25,7 +25,9 @@ enum {
 enum {
     NP_F32 = 0, NP_F16 = 1, NP_Q4_0 = 2, NP_Q4_1 = 3, NP_Q5_0 = 6, NP_Q5_1 = 7, NP_Q8_0 = 8,
     NP_Q2_K = 10, NP_Q3_K = 11, NP_Q4_K = 12, NP_Q5_K = 13, NP_Q6_K = 14, NP_IQ4_NL = 20,
-    NP_IQ4_XS = 23, NP_BF16 = 30, NP_MXFP4 = 39
+    NP_IQ4_XS = 23, NP_BF16 = 30, NP_MXFP4 = 39, NP_NVFP4 = 40, NP_IQ1_S = 19, NP_IQ1_M = 29,
+    NP_IQ2_XXS = 16, NP_IQ2_XS = 17, NP_IQ2_S = 22, NP_IQ3_XXS = 18, NP_IQ3_S = 21, NP_TQ1_0 = 34,
+    NP_TQ2_0 = 35
 };
 
 /* ---- Kernel sets, best first ---- */
@@ -40,7 +42,10 @@ const char *np_kernels_name(const np_kernels *kernels);
 /* The size of one packed panel, or 0 for a type that has no kernel. */
 size_t np_panel_bytes(int type, int columns);
 
-/* Interleave GGUF rows into zeroed panels. */
+/* The size of a row in a GGUF file. A panel may be larger than its rows: see kernels/formats.h. */
+size_t np_row_bytes(int type, int columns);
+
+/* Interleave GGUF rows into panels. Every byte of them is written, and only the rows are read. */
 void np_pack(int type, const uint8_t *source, int rows, int columns, uint8_t *panels);
 
 /* ---- Programs ---- */
