@@ -67,7 +67,7 @@ endif()
 
 find_package(Python REQUIRED COMPONENTS Interpreter)
 add_custom_command(OUTPUT api.py COMMAND ${Python_EXECUTABLE} ${CMAKE_CURRENT_SOURCE_DIR}/bindings.py api.py
-                   DEPENDS api.h include/nopal_op.h bindings.py)
+                   DEPENDS api.h machine.h weights.h include/nopal_op.h bindings.py)
 add_custom_target(bindings ALL DEPENDS api.py)
 
 install(TARGETS nopal LIBRARY DESTINATION nopal/_native)
