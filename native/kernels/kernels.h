@@ -50,16 +50,21 @@ typedef struct {
  * As Q8_0, each is int8 and is followed by f16 scales, [dimension / 32][token]. */
 typedef struct {
     uint8_t *data;
-    int type, head_size;
+    int type, head_size, value_size;
+    bool by_token; /* the keys are laid out as the values are */
+    bool viewed;   /* the values are the start of those keys, and have no room of their own */
 } np_head;
 
-static inline int np_padded_head(int head_size) { return np_ceil_div(head_size, 32) * 32; }
+static inline int np_padded_head(int size) { return np_ceil_div(size, 32) * 32; }
 
-static inline size_t np_head_bytes(int type, int head_size) {
-    return (size_t)np_padded_head(head_size) / 32 * (type == NP_F16 ? 64 : 34) * NP_PAGE * 2;
+/* Of a head's keys, or of its values. */
+static inline size_t np_half_bytes(int type, int size) {
+    return (size_t)np_padded_head(size) / 32 * (type == NP_F16 ? 64 : 34) * NP_PAGE;
 }
 
-/* Queries part-way through an online softmax. Rows of q and sums are np_padded_head wide. */
+static inline size_t np_head_bytes(int type, int head_size) { return 2 * np_half_bytes(type, head_size); }
+
+/* Queries part-way through an online softmax. Rows of q and of sums are padded by np_padded_head. */
 typedef struct {
     int count;
     const float *q;          /* already scaled */
@@ -91,6 +96,9 @@ struct np_kernels {
      * NP_PAGE * (np_padded_head + count) floats. */
     void (*attend)(const np_queries *queries, np_head head, int position, const uint8_t *next,
                    float *scratch);
+    /* For each of `count` keys, [size][count], the sum over the heads of max(q . key, 0). The count is a
+     * multiple of 16. */
+    void (*score_keys)(const float *q, int heads, int size, const float *keys, int count, float *scores);
 
     void (*scan)(const np_update *update, float *out);
 

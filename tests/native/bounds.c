@@ -56,7 +56,8 @@ static void matrix(const np_kernels *k, int type, int rows, int columns, int tok
 }
 
 static void attention(const np_kernels *k, int type, int size, int count, int last_key) {
-    np_head head = {buffer(np_head_bytes(type, size)), type, size};
+    np_head head = {.data = buffer(2 * np_half_bytes(type, size)), .type = type, .head_size = size, .value_size = size,
+                    .by_token = count % 2, .viewed = count % 4 == 1};
     float *x = floats(size);
     for (int token = 0; token < NP_PAGE; token++) k->store(head, token, x, x);
     int padded = np_padded_head(size);
