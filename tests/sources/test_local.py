@@ -147,22 +147,29 @@ def test_ollamas_tags_are_understood(pasted, alias, quant):
 def test_a_fork_waits_for_another_threads_import():
     script = """
 import faulthandler, os, sys, threading
-from nopal.sources import read_text
+from nopal import NopalError
+from nopal.sources import resolve
+
+def refuses():
+    try:
+        resolve("no-such-alias")
+    except NopalError:
+        return True
 
 inside, forking = threading.Event(), threading.Event()
 
 def pause(event, details):
-    if event == "import" and details[0] == "charset_normalizer.api" and not inside.is_set():
+    if event == "import" and details[0] == "nopal.hooks.registry" and not inside.is_set():
         inside.set()
         forking.wait()
 
 sys.addaudithook(pause)
 os.register_at_fork(before=forking.set)
-threading.Thread(target=read_text, args=(b"a",)).start()
+threading.Thread(target=refuses).start()
 assert inside.wait(100)
 if not (child := os.fork()):
     faulthandler.dump_traceback_later(20, exit=True)
-    os._exit(read_text(b"b") != "b")
+    os._exit(not refuses())
 sys.exit(bool(os.waitpid(child, 0)[1]))
 """
     subprocess.run([sys.executable, "-W", "ignore", "-c", script], check=True, timeout=60)

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nopal.errors import InputError
-from nopal.sources import read_text
+from nopal.textfile import read_text
 
 TEXTS = ["", "a", "¿Qué es un nopal?\n\nUn cactus 🌵\n", "仙人掌一\nкактус"]
 
@@ -20,7 +20,7 @@ def test_every_marked_encoding_and_line_end_gives_the_same_text(text, ending):
 
 
 @pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
-def test_unmarked_utf16_is_read_when_it_is_mostly_latin(encoding):
+def test_unmarked_utf16_is_read_when_it_starts_with_a_latin_letter(encoding):
     assert read_text(TEXTS[2].encode(encoding)) == TEXTS[2]
     assert read_text("b+ к\x1b".encode(encoding)) == "b+ к\x1b"  # which is valid UTF-8 too
 
@@ -29,7 +29,7 @@ def test_unmarked_utf16_is_read_when_it_is_mostly_latin(encoding):
 def test_any_text_is_read_as_it_was_written(text):
     for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-32"):
         assert read_text(text.encode(encoding)) == text
-    latin = text + "\x1b[0m café" * (len(text) + 1)
+    latin = f"ca{text}"
     for encoding in ("utf-16-le", "utf-16-be"):
         assert read_text(latin.encode(encoding)) == latin
 
@@ -43,8 +43,9 @@ def test_utf8_that_looks_like_something_else_is_utf8(text):
     ("data", "message"),
     [
         ("one\ntwo\ncafé au lait".encode("cp1252"), "not UTF-8 text: line 3 has the byte 0xE9"),
-        (codecs.BOM_UTF16_LE + b"a\0b", "damaged"),
+        (codecs.BOM_UTF16_LE + b"a\0\n\0b", "not UTF-16-LE text: line 2 has the byte 0x62"),
         ("café".encode("cp1252"), "line 1 has the byte 0xE9"),
+        (codecs.BOM_UTF8 + b"\n\ncaf\xe9", "line 3 has the byte 0xE9"),
         (b"one stray \0 byte", "NUL bytes"),
         (b"GGUF\3\0\0\0", "NUL bytes"),
     ],

@@ -2,6 +2,5 @@
 
 from nopal.convert.folder import Progress
 from nopal.sources.resolver import adapter_path, checkpoint_folder, pull, resolve
-from nopal.textfile import read_text
 
-__all__ = ["Progress", "adapter_path", "checkpoint_folder", "pull", "read_text", "resolve"]
+__all__ = ["Progress", "adapter_path", "checkpoint_folder", "pull", "resolve"]
