@@ -9,12 +9,10 @@ from functools import partial
 from typing import Any
 
 from nopal.errors import InputError, NopalWarning
-from nopal.sampling.grammar import import_llguidance
 from nopal.sampling.lark import choice_grammar, value_grammar
 from nopal.sampling.schemas import MAX_SCHEMA_CHARACTERS, Schema, check_grammar, read_schema
 from nopal.text.tokenizer import checked_text
 
-MAX_RULES = 500
 _NAME = "response_format"
 _WRAPPER_KEYS = {"name", "description", "strict", "schema"}
 _KEYS = {
@@ -25,7 +23,7 @@ _KEYS = {
     "choice": {"choices"},
     "grammar": {"grammar", "syntax"},
 }
-# These embed grammars that our limits would not see, or change llguidance's options.
+# These embed schemas that `read_schema` would not see, or change llguidance's options.
 _DIRECTIVE = re.compile(r"%(json|lark|regex|llguidance)\s*\{(?!\s*\})")
 
 
@@ -55,7 +53,7 @@ def read_format(value: Any) -> Format | None:
     if kind == "text":
         return None
     if kind == "regex":
-        return Format(import_llguidance().LLMatcher.grammar_from_regex(_source(given, "regex")))
+        return Format(json.dumps({"regex": _source(given, "regex")}))
     if kind == "choice":
         return _of_choices(given.get("choices"))
     if kind == "grammar":
@@ -119,20 +117,7 @@ def _of_grammar(text: str, syntax: Any) -> Format:
     if syntax not in (None, "gbnf", "lark"):
         raise InputError(f'{_NAME}.syntax must be "gbnf" or "lark", not {syntax!r:.80}')
     if syntax == "gbnf" or (syntax is None and re.search(r"(?m)^[ \t]*[\w-]+\s*::=", text)):
-        _count(text.count("::="))
-        convert = import_llguidance().gbnf_to_lark.gbnf_to_lark
-        try:
-            text = convert(text + "\n")
-        except RecursionError:
-            raise InputError(f"{_NAME}: the grammar is nested too deeply") from None
-        except Exception as error:  # it raises no narrower class
-            raise InputError(f"{_NAME}: the grammar is not valid GBNF: {error!s:.300}") from None
-    elif found := _DIRECTIVE.search(text):
+        return Format(json.dumps({"gbnf": text}))
+    if found := _DIRECTIVE.search(text):
         raise InputError(f"{_NAME}: %{found[1]} is not supported in a grammar")
-    _count(len(re.findall(r"(?m)^[ \t]*[?!]?[\w-]+[^\n:\"/]{0,80}[:\[]", text)))
-    return Format(json.dumps({"grammars": [{"lark_grammar": text}]}))
-
-
-def _count(rules: int) -> None:
-    if rules > MAX_RULES:  # llguidance follows a chain of them by recursion
-        raise InputError(f"{_NAME}: the grammar has {rules} rules; the limit is {MAX_RULES}")
+    return Format(json.dumps({"lark": text}))

@@ -1,79 +1,91 @@
-"""Hold a reply to a grammar, with llguidance."""
+"""Hold a reply to a grammar, with llguidance in a process of its own."""
 
-import mmap
+import weakref
+from collections import OrderedDict
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from nopal.errors import InputError, NopalError, OutOfMemoryError
+from nopal.errors import InputError
+from nopal.imports import importing
 from nopal.sampling.lark import value_grammar
 from nopal.sampling.options import Logits
 from nopal.sampling.refusals import blame, reason
 from nopal.sampling.schemas import Schema
 from nopal.text import Tokenizer
-from nopal.text.building import building
 
-HEADROOM = 256 << 20
+if TYPE_CHECKING:
+    from multiprocessing.connection import Connection
+
+    from nopal.sampling.matchers import Matchers
+
+MAX_IDLE = 128  # processes that wait for a token; past that, the oldest is made again when needed
 _SPECIAL = b"\xff"  # how llguidance marks a token that no text stands for
-# Its defaults stop at a few hundred optional properties.
-_LIMITS = {"max_items_in_row": 20_000, "step_max_items": 500_000, "step_lexer_fuel": 2_000_000}
-
-
-def import_llguidance() -> Any:
-    try:  # it aborts the process if an allocation fails, so see that there is room
-        mmap.mmap(-1, HEADROOM, mmap.MAP_PRIVATE).close()
-    except OSError:
-        raise OutOfMemoryError(
-            f"a schema or grammar needs {HEADROOM >> 20} MiB of free address space; "
-            "raise the limit (ulimit -v), or load the model with a smaller context"
-        ) from None
-    try:
-        with building:
-            import llguidance
-            import llguidance.gbnf_to_lark
-    except ImportError as error:
-        raise NopalError(
-            "JSON output and forced tool calls need llguidance, which is in Nopal's optional "
-            "extra `json`: pip install llguidance"
-        ) from error
-    return llguidance
 
 
 class Constraint:
-    """The state of one reply within its grammar."""
+    """The state of one reply within its grammar. Waiting for it holds no lock, nor the GIL."""
 
-    def __init__(self, matcher: Any, name: str) -> None:
-        self._matcher = matcher
-        self._name = name
+    def __init__(self, grammars: "Grammars", grammar: str, name: str) -> None:
+        self.complete = False  # whether the value is whole and nothing may follow it
+        self._grammars, self._grammar, self._name = grammars, grammar, name
+        self._tokens: list[int] = []
+        self._bits: bytes | None = None  # None while the mask is on its way
+        self._key = object()
+        weakref.finalize(self, grammars._idle.pop, self._key, None)
 
-    @property
-    def complete(self) -> bool:
-        """Whether the value is whole and nothing may follow it."""
-        return bool(self._matcher.is_stopped())
+    def close(self) -> None:
+        """End its process now, rather than when it is collected."""
+        self._grammars._idle.pop(self._key, None)
 
     def mask(self, logits: Logits) -> Logits:
-        allowed = np.frombuffer(self._matcher.compute_logit_bias(), np.uint8)[: len(logits)]
-        self._check()
-        return np.where(allowed, logits, np.float32(-np.inf))
+        if self._bits is None:
+            self._park(self._resume())
+        bits = np.frombuffer(self._bits or b"", np.uint8)
+        allowed = np.unpackbits(bits, count=len(logits), bitorder="little")
+        return np.where(allowed.view(bool), logits, np.float32(-np.inf))
 
     def accept(self, token: int) -> None:
-        self._matcher.consume_token(token)
-        self._check()
+        self._advance([token], tentative=False)
 
     def adopt(self, tokens: Sequence[int]) -> bool:
         """Accept tokens that were chosen freely: all, or none if any does not fit."""
-        if tokens and self._matcher.validate_tokens(list(tokens)) < len(tokens):
-            return False
-        for token in tokens:
-            self.accept(token)
-        return True
+        return not tokens or self._advance(list(tokens), tentative=True)
 
-    def _check(self) -> None:
-        if self._matcher.is_error():
-            raise InputError(
-                f"{self._name} cannot be enforced: {reason(self._matcher.get_error())}"
-            )
+    def _advance(self, tokens: list[int], *, tentative: bool) -> bool:
+        link = self._resume()
+        self._bits = None
+        fits, self.complete = self._checked(link, (tokens, tentative))
+        self._tokens += tokens if fits else []
+        self._park(link)
+        return bool(fits)
+
+    def _resume(self) -> "Connection":
+        """Take the process, with its mask read. An interrupt then drops it, half way or not."""
+        if (link := self._grammars._idle.pop(self._key, None)) is None:
+            link, self._bits = self._grammars._connect(), None
+            self._checked(link, (self._grammar, False))
+            if self._tokens:
+                self._checked(link)
+                self._checked(link, (self._tokens, False))
+        if self._bits is None:
+            [self._bits] = self._checked(link)
+        return link
+
+    def _park(self, link: "Connection") -> None:
+        idle = self._grammars._idle
+        idle[self._key] = link
+        with suppress(KeyError):
+            while len(idle) > MAX_IDLE:
+                idle.popitem(last=False)
+
+    def _checked(self, link: "Connection", message: object = None) -> list[Any]:
+        error, *answer = self._grammars._exchange(link, self._name, message)
+        if error:
+            raise InputError(f"{self._name} cannot be enforced: {reason(error)}")
+        return answer
 
 
 class Grammars:
@@ -83,64 +95,79 @@ class Grammars:
         self._tokenizer = tokenizer
         self._end_tokens = end_tokens
         self._size = size
-        self._index: Any = None
-        self._vocabulary: _Vocabulary | None = None
+        self._pieces: list[bytes] = []
+        self._bytes: dict[int, int] = {}
+        self._matchers: Matchers | None = None
+        self._idle: OrderedDict[object, Connection] = OrderedDict()
 
     def constraint(self, grammar: str, name: str, schemas: Mapping[str, Schema]) -> Constraint:
         """If the grammar is refused, one of the `schemas` in it is blamed, or else `name`."""
-        llguidance = import_llguidance()
-        if self._index is None:  # no lock: two threads at worst both build it
-            self._vocabulary = words = _Vocabulary(self._tokenizer, self._end_tokens, self._size)
-            wrapper = llguidance.TokenizerWrapper(words)
-            self._index = llguidance.LLTokenizer(wrapper, eos_token=words.ends)
-        limits = llguidance.LLParserLimits(verbose_errors=False, **_LIMITS)
-        matcher = llguidance.LLMatcher(self._index, grammar, log_level=0, limits=limits)
-        if not matcher.is_error():
-            return Constraint(matcher, name)
+        link = self._connect()
+        whole, _, complete = self._exchange(link, name, (grammar, False))
+        if not whole:
+            constraint = Constraint(self, grammar, name)
+            constraint.complete = complete
+            constraint._park(link)
+            return constraint
 
         def refusal(schema: Schema) -> str:
-            failed, errors = llguidance.LLMatcher.validate_grammar_with_warnings(
-                value_grammar(schema), limits=limits
-            )
-            return str(errors[0]).partition("\n   2 |")[0] if failed else ""
+            error = self._exchange(link, name, (value_grammar(schema), True))[0]
+            return str(error).partition("\n   2 |")[0]
 
         for owner, schema in schemas.items():
             if error := refusal(schema):
-                cause = blame(schema, error, refusal) or reason(error)
-                raise InputError(f"{owner}: the schema cannot be enforced: {cause}")
-        cause = reason(matcher.get_error(), lines=not schemas)
-        raise InputError(f"{name} cannot be enforced: {cause}")
+                cause = None
+                with suppress(InputError):  # the search shares the grammar's time
+                    cause = blame(schema, error, refusal)
+                raise InputError(
+                    f"{owner}: the schema cannot be enforced: {cause or reason(error)}"
+                )
+        raise InputError(f"{name} cannot be enforced: {reason(whole, lines=not schemas)}")
 
     def tokenize(self, text: str) -> list[int]:
-        """Ids for a constraint that has been made, which spell exactly this text."""
-        assert self._vocabulary is not None
-        return self._vocabulary(text.encode())
+        """Ids that spell exactly this text from the middle of a reply: no BOS, no added space.
 
-
-class _Vocabulary:
-    """A tokenizer in the form that llguidance takes."""
-
-    bos_token_id = None
-
-    def __init__(self, tokenizer: Tokenizer, end_tokens: Collection[int], size: int) -> None:
-        self._tokenizer = tokenizer
-        self.ends = sorted(end_tokens) or [size]  # it needs one, if only one that cannot be chosen
-        self.eos_token_id = self.ends[0]
-        self.tokens = [_SPECIAL + b"<%d>" % token for token in range(max(size, self.ends[-1] + 1))]
-        for token in range(min(size, tokenizer.vocab_size)):
-            piece = tokenizer.piece(token)
-            hidden = token in end_tokens or tokenizer.is_control(token) or _SPECIAL in piece
-            if piece and not hidden:
-                self.tokens[token] = piece
-        self._ids = {piece: token for token, piece in enumerate(self.tokens)}
-
-    def __call__(self, data: bytes) -> list[int]:
-        """Tokenize text from the middle of a reply, so with no BOS and no space added."""
+        A constraint must have been made.
+        """
+        data = text.encode()
         for lead in ("", "\n"):
-            ids = self._tokenizer.encode(lead + data.decode(errors="replace"), bos=False)
-            tail = b""
+            ids, tail = self._tokenizer.encode(lead + text, bos=False), b""
             for start in reversed(range(len(ids))):
-                tail = self.tokens[ids[start]] + tail
+                tail = self._pieces[ids[start]] + tail
                 if tail == data:
                     return ids[start:]
-        return [self._ids[piece] for byte in data if (piece := bytes([byte])) in self._ids]
+        return [self._bytes[byte] for byte in data if byte in self._bytes]
+
+    def _connect(self) -> "Connection":
+        if self._matchers is None:  # no lock: two threads at worst both start one
+            with importing:
+                from nopal.sampling.matchers import Matchers
+            ends = sorted(self._end_tokens) or [self._size]  # it needs one, chosen or not
+            pieces = list(map(self._piece, range(max(self._size, ends[-1] + 1))))
+            self._bytes = {piece[0]: id for id, piece in enumerate(pieces) if len(piece) == 1}
+            self._pieces, self._matchers = pieces, Matchers(pieces, ends)
+        return self._matchers.connect()
+
+    def _piece(self, token: int) -> bytes:
+        tokenizer = self._tokenizer
+        if token < min(self._size, tokenizer.vocab_size) and token not in self._end_tokens:
+            piece = tokenizer.piece(token)
+            if piece and _SPECIAL not in piece and not tokenizer.is_control(token):
+                return piece
+        return _SPECIAL + b"<%d>" % token
+
+    def _exchange(self, link: "Connection", name: str, message: object) -> list[Any]:
+        """Send the message, if there is one, and return the next answer."""
+        try:
+            if message is not None:
+                link.send(message)
+            while (answer := link.recv())[0] == "tokenize":
+                link.send(self.tokenize(answer[1].decode()))
+        except (EOFError, OSError):
+            from nopal.sampling.matcher import MAX_BYTES, MAX_SECONDS  # loaded with Matchers
+
+            raise InputError(
+                f"{name} cannot be enforced: it is too large, too deep or too ambiguous for the "
+                f"limit of {MAX_SECONDS:g} s of CPU time and {MAX_BYTES >> 20} MiB"
+            ) from None
+        return list(answer[1:])

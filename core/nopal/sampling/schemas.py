@@ -16,7 +16,6 @@ MAX_SCHEMA_CHARACTERS = 1 << 20
 MAX_PROPERTIES = 2000
 MAX_ALL_PROPERTIES = 10_000
 MAX_GRAMMAR_CHARACTERS = 1 << 16
-MAX_OPERATORS = 1000
 MAX_BOUND = 9 * 10**18  # llguidance counts in int64, by way of a double
 
 Schema = dict[str, Any]
@@ -105,8 +104,6 @@ def check_grammar(text: str, name: str) -> None:
         raise InputError(
             f"{name} has {len(text)} characters; the limit is {MAX_GRAMMAR_CHARACTERS}"
         )
-    if (count := sum(map(re.sub(r"\\.", "", text).count, "([?*+{"))) > MAX_OPERATORS:
-        raise InputError(f"{name} has {count} groups and repetitions; the limit is {MAX_OPERATORS}")
 
 
 def subschemas(schema: Schema) -> Iterator[tuple[str, Schema]]:
