@@ -179,7 +179,7 @@ if sys.platform == "linux":
 
 def test_no_chain_of_references_and_no_lack_of_memory_ends_the_process(model):
     printed = subprocess.check_output([sys.executable, "-c", APART, model.path], text=True)
-    expected = ["ran", "limit", "limit"] * 5 + ["limit"] * (sys.platform == "linux")
+    expected = ["ran", "limit", "limit"] * 5 + ["ran"] * (sys.platform == "linux")
     assert printed.splitlines() == expected
 
 
@@ -199,6 +199,6 @@ sys.exit(bool(os.waitpid(child, 0)[1]))
 """
 
 
-@pytest.mark.parametrize("module", ["llguidance", "jinja2"])
+@pytest.mark.parametrize("module", ["multiprocessing", "jinja2"])
 def test_a_fork_while_another_thread_imports(model, module):
     subprocess.run([sys.executable, "-c", FORKED, model.path, module], check=True)

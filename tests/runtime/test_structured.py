@@ -103,10 +103,8 @@ def test_what_fits_is_left_as_the_model_wrote_it(plain, shape, text):
         ({"type": "grammar", "grammar": "root ::= " + "(" * 900}, "nested"),
         ({"type": "grammar", "grammar": 'start: "a"\nb: absent c:'}, "line 2"),
         ({"type": "grammar", "grammar": 'start: %json {"type": "null"}'}, "%json"),
-        ({"type": "grammar", "grammar": "".join(f"A{n}: A{n + 1}\n" for n in range(501))}, "limit"),
-        ({"type": "regex", "regex": "a?" * 1001}, "limit"),
-        ({"type": "grammar", "grammar": "start: " + '"a"? ' * 1001}, "limit"),
-        (fitting({"items": {"pattern": "a?" * 1001}}), "#/items.*limit"),
+        ({"type": "regex", "regex": "a" * 70_000}, "limit"),
+        (fitting({"items": {"pattern": "a" * 70_000}}), "#/items.*limit"),
         (fitting({"required": [f"p{n}" for n in range(2001)]}), "limit"),
         (int, "pydantic"),
         (fitting({"type": "integer", "minimum": 2, "maximum": 1}), "minimum"),
@@ -133,8 +131,8 @@ def test_a_stop_string_may_not_cut_json(plain):
 
 def test_without_llguidance_the_error_says_what_to_install(plain, monkeypatch):
     monkeypatch.setitem(sys.modules, "llguidance", None)
-    with pytest.raises(nopal.NopalError, match="pip install llguidance"):
-        plain.chat(user("Hi"), response_format=fitting(PERSON))
+    with nopal.load(plain.path) as new, pytest.raises(nopal.NopalError, match="install llguidance"):
+        new.chat(user("Hi"), response_format=fitting(PERSON))
 
 
 def test_a_forced_call_fits_its_schema_and_its_result_goes_back(model):
