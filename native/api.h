@@ -18,6 +18,7 @@
 enum {
     NP_PANEL = 32, /* rows of a weight matrix that are stored and multiplied together */
     NP_PAGE = 64,  /* tokens in a page of the KV cache */
+    NP_HEAD_SIZE = 1024, /* the largest */
     NP_SPAN = 256  /* keys whose softmax is taken together; spans are merged in order */
 };
 
@@ -53,11 +54,12 @@ void np_pack(int type, const uint8_t *source, int rows, int columns, uint8_t *pa
 enum {
     NP_EMBED, NP_CONSTANT, NP_POSITION, NP_LINEAR, NP_NORM, NP_ANGLES, NP_ROTATE, NP_ATTEND, NP_CONV,
     NP_SCAN, NP_GATHER, NP_SLICE, NP_CONCAT, NP_ACTIVATE, NP_ADD, NP_MUL, NP_DIVIDE, NP_SCALE, NP_CLAMP,
-    NP_SOFTMAX, NP_SUM, NP_TOP_K, NP_TAKE, NP_WEIGHTED_SUM, NP_AFTER, NP_CUSTOM
+    NP_SOFTMAX, NP_SUM, NP_TOP_K, NP_TAKE, NP_WEIGHTED_SUM, NP_AFTER, NP_CUSTOM,
+    NP_CHOOSE_BLOCKS, NP_REPEAT, NP_GREATER, NP_MASK, NP_EMBED_NGRAMS
 };
 enum {
     NP_IDENTITY, NP_SILU, NP_GELU, NP_GELU_TANH, NP_RELU, NP_TANH, NP_SIGMOID, NP_SOFTPLUS, NP_EXP,
-    NP_LOG, NP_FLOOR
+    NP_LOG, NP_FLOOR, NP_ABS, NP_SIGN, NP_SQRT
 };
 enum {
     NP_MATRICES = 4, /* in one LINEAR */
@@ -82,6 +84,7 @@ typedef struct {
     const uint8_t *panels; /* of a stack, each matrix's in turn */
     np_weight *weight;
     const float *bias;     /* or NULL */
+    const float *scales;   /* NULL, or a factor on each matrix's weights */
     int32_t type, rows;
     int32_t number;        /* its place in an adapter's table */
     np_slot out;
@@ -99,6 +102,7 @@ typedef struct {
     const float *weight, *bias; /* either may be NULL */
     int32_t size;               /* of each run that is normalized by itself; 0 for no norm */
     int32_t centre;
+    int32_t separate;           /* each run has weights of its own */
     float eps;
 } np_norm;
 
@@ -118,6 +122,7 @@ typedef struct {
 typedef struct {
     const float *frequencies, *long_frequencies;
     int32_t long_after;
+    int32_t shift; /* added to each position */
     float magnitude;
 } np_angles;
 
@@ -127,25 +132,45 @@ typedef struct {
 } np_rotate;
 
 /* Takes q, k and v; or q alone, to read what an earlier op stored. With angles as in[3], it rotates
- * q and k itself. Unless it is causal, each segment is a whole text, and nothing is cached. */
+ * q and k itself. Unless it is causal, each segment is a whole text, and nothing is cached.
+ * With a `block`, in[4] holds the blocks that each query sees, from CHOOSE_BLOCKS. */
 typedef struct {
     np_rotate heads;
-    int32_t kv_heads, kv_type, window, causal;
+    int32_t kv_heads, kv_type, window, causal, value_size, block;
+    int32_t viewed;     /* there is no v: the values are the start of each key */
     float scale, softcap;
     const float *sinks; /* or NULL */
     int32_t table;      /* which of a segment's page tables */
     size_t offset;      /* of the keys and values in each of those pages */
 } np_attend;
 
+/* Takes q and k. Gives the numbers of each row's best blocks, in rising order, and then -1s. */
+typedef struct {
+    int32_t head_size, block; /* the tokens in a block divide a page */
+    int32_t table;
+    size_t offset;
+} np_choose_blocks;
+
+/* Head h hashes the last orders[h] ids, and reads the table's row offsets[h] + hash % sizes[h]. */
+typedef struct {
+    np_matrix table;
+    const int64_t *multipliers, *orders, *offsets, *sizes;
+    int32_t heads, longest;
+    int32_t boundary; /* the id that stands for all before it, and before the text */
+    size_t offset;    /* in a segment's state */
+} np_embed_ngrams;
+
 typedef struct {
     const float *weights; /* [tap][column] */
-    int32_t taps, function;
+    const float *bias;    /* or NULL */
+    int32_t taps, dilation, function;
     size_t offset;        /* in a segment's state */
 } np_conv;
 
 /* Takes q, k, v, the logarithm of the decay and, for the delta rule, beta. */
 typedef struct {
     int32_t key_size, value_size;
+    int32_t grouped; /* neighbouring value heads share a key head; otherwise they take them in turn */
     float scale;
     size_t offset; /* in a segment's state */
 } np_scan;
@@ -158,7 +183,7 @@ typedef struct {
 } np_custom;
 
 /* One stage. It computes the rows that `out` has. Its inputs have the same rows, except for GATHER's,
- * and ATTEND's keys, values and angles, which have every token's. */
+ * and the keys, values and angles of ATTEND and CHOOSE_BLOCKS, which have every token's. */
 typedef struct {
     int32_t kind;
     np_slot in[5], out;
@@ -170,11 +195,14 @@ typedef struct {
         np_angles angles;
         np_rotate rotate;
         np_attend attend;
+        np_choose_blocks choose_blocks;
+        np_embed_ngrams embed_ngrams;
         np_conv conv;
         np_scan scan;
         struct { int32_t start, size, period; } slice;
         struct { int32_t token; } after;
         struct { int32_t heads; } concat;
+        struct { int32_t groups; } top_k;
         struct { int32_t function; } activate;
         struct { float factor; } scale;
         struct { float low, high; } clamp;
@@ -212,6 +240,8 @@ typedef struct {
 } np_step;
 
 size_t np_cache_bytes(int kv_type, int kv_heads, int head_size); /* one ATTEND's, in a page */
+size_t np_attend_bytes(const np_attend *op);                     /* in a page */
+size_t np_blocks_bytes(const np_choose_blocks *op);              /* in a page */
 size_t np_scan_bytes(int heads, int key_size, int value_size);   /* one SCAN's, in a state */
 size_t np_workspace_bytes(const np_program *program, const np_step *step, int threads);
 size_t np_slot_start(const np_program *program, const np_step *step, const np_slot *slot); /* in floats */

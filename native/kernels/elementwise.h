@@ -53,12 +53,18 @@ INLINE vf activation(int function, vf x) {
 
 /* These are applied to a few values for each token, such as gates and positions. */
 static float rare_activation(int function, float x) {
-    if (function == NP_SOFTPLUS) return (x > 0 ? x : 0) + log1pf(expf(-fabsf(x)));
-    return function == NP_LOG ? logf(x) : floorf(x);
+    switch (function) {
+    case NP_SOFTPLUS: return (x > 0 ? x : 0) + log1pf(expf(-fabsf(x)));
+    case NP_LOG: return logf(x);
+    case NP_ABS: return fabsf(x);
+    case NP_SIGN: return x > 0 ? 1 : x < 0 ? -1 : x;
+    case NP_SQRT: return sqrtf(x);
+    default: return floorf(x);
+    }
 }
 
 static void activate(int function, const float *x, const float *factor, float *out, int count) {
-    if (function == NP_SOFTPLUS || function == NP_LOG || function == NP_FLOOR) {
+    if (function == NP_SOFTPLUS || function >= NP_LOG) {
         for (int i = 0; i < count; i++) out[i] = rare_activation(function, x[i]) * (factor ? factor[i] : 1);
         return;
     }

@@ -26,13 +26,21 @@ static void divide(const np_row *r) {
     for (int i = 0; i < r->width; i++) r->out[i] = r->x[i] / by[i];
 }
 
+static void greater(const np_row *r) {
+    const float *than = second(r);
+    for (int i = 0; i < r->width; i++) r->out[i] = r->x[i] > than[i];
+}
+
 static float total(const float *x, int count) {
     double sum = 0;
     for (int i = 0; i < count; i++) sum += x[i];
     return (float)sum;
 }
 
-static void sum(const np_row *r) { *r->out = total(r->x, r->op->in[0].width); }
+static void sum(const np_row *r) {
+    int each = r->op->in[0].width / r->width;
+    for (int i = 0; i < r->width; i++) r->out[i] = total(r->x + i * each, each);
+}
 
 static void softmax(const np_row *r) {
     float peak = -INFINITY;
@@ -44,4 +52,5 @@ static void softmax(const np_row *r) {
 
 const np_op_kind np_add_op = {.row = add}, np_mul_op = {.row = mul}, np_divide_op = {.row = divide},
                  np_scale_op = {.row = scale}, np_activate_op = {.row = activate}, np_clamp_op = {.row = clamp},
-                 np_norm_op = {.row = norm}, np_sum_op = {.row = sum}, np_softmax_op = {.row = softmax};
+                 np_norm_op = {.row = norm}, np_sum_op = {.row = sum}, np_softmax_op = {.row = softmax},
+                 np_greater_op = {.row = greater};

@@ -3,11 +3,14 @@
  * A job takes a block of the queries that share a KV head, so it reads that head once for all of
  * them. The softmax is taken over each span of keys by itself and the spans are merged in order.
  * That lets a single token's spans run on different threads, with the same bits as in a batch.
+ *
+ * A token that sees only chosen blocks has jobs of its own. They copy its keys and values together, a
+ * page at a time, and attend to those as if they were the whole text.
  */
 #include <math.h>
 #include <string.h>
 
-#include "ops/stage.h"
+#include "ops/blocks.h"
 
 enum { BLOCK = 96, SPLIT_ROWS = 8 }; /* queries in a job; the most tokens whose spans are jobs */
 enum { STORING, ATTENDING, MERGING, PHASES };
@@ -18,7 +21,9 @@ typedef struct {
     const np_attend *op;
     const np_segment *segment;
     int group;            /* query heads for each KV head */
-    int padded;
+    int padded;           /* of a query */
+    int padded_sums;
+    bool sparse;          /* some token has more blocks than it may see */
     int first_row, rows;  /* of its queries, which are those of the segment's last tokens */
     int blocks, block;    /* of each KV head's queries, which run token by token */
     int first_span, spans;
@@ -32,15 +37,22 @@ static size_t state_floats(const plan *p) {
     return np_aligned(sizeof(float) * (size_t)p->block * (size_t)(2 + p->padded)) / sizeof(float);
 }
 
-static float *peaks_of(const plan *p, float *state) { return state + p->block * p->padded; }
+static float *peaks_of(const plan *p, float *state) { return state + p->block * p->padded_sums; }
 static float *totals_of(const plan *p, float *state) { return peaks_of(p, state) + p->block; }
 
 static int first_key(const np_attend *op, int position) {
     return op->window ? np_max(0, position - op->window + 1) : 0;
 }
 
+/* How many of the blocks before a token it does not see. */
+static int blocks_hidden(const plan *p, int position) {
+    return p->op->block ? np_max(0, (position + 1) / p->op->block - p->stage->op->in[4].width) : 0;
+}
+
+/* Among the keys that the token sees, if they are chosen. */
 static int last_key(const plan *p, int position) {
     int end = p->segment->count;
+    position -= blocks_hidden(p, position) * p->op->block;
     return p->op->causal ? position : np_min(end, position + (p->op->window ? p->op->window : end)) - 1;
 }
 
@@ -51,13 +63,16 @@ static plan plan_of(const np_stage *stage, const np_segment *segment) {
     bool wanted = stage->op->out.wanted;
     int end = segment->position + segment->count;
     plan p = {.stage = stage, .op = op, .segment = segment, .padded = np_padded_head(op->heads.head_size)};
+    p.padded_sums = np_padded_head(op->value_size);
+    p.sparse = blocks_hidden(&p, end - 1) > 0;
     p.first_row = wanted ? segment->first_wanted : segment->first;
     p.rows = wanted ? segment->wanted : segment->count;
-    p.group = stage->op->out.width / op->heads.head_size / op->kv_heads;
+    p.group = stage->op->out.width / op->value_size / op->kv_heads;
     p.block = np_max(1, np_min(BLOCK, p.rows * p.group));
+    while (p.sparse && p.group % p.block) p.block--;
     p.blocks = np_ceil_div(p.rows * p.group, p.block);
     p.first_span = first_key(op, first_position(&p)) / NP_SPAN;
-    p.spans = np_ceil_div(end, NP_SPAN) - p.first_span;
+    p.spans = np_ceil_div(p.sparse ? (stage->op->in[4].width + 1) * op->block - 1 : end, NP_SPAN) - p.first_span;
     p.split = op->causal && p.rows <= SPLIT_ROWS && p.spans > 1;
     if (stage->op->in[1].width)
         p.jobs[STORING] = op->kv_heads * (np_ceil_div(end, NP_PAGE) - segment->position / NP_PAGE);
@@ -67,25 +82,33 @@ static plan plan_of(const np_stage *stage, const np_segment *segment) {
 }
 
 size_t np_cache_bytes(int kv_type, int kv_heads, int head_size) {
-    return (size_t)kv_heads * np_head_bytes(kv_type, head_size);
+    return 2 * (size_t)kv_heads * np_half_bytes(kv_type, head_size);
 }
 
-static size_t page_bytes(const np_attend *op) { return np_cache_bytes(op->kv_type, op->kv_heads, op->heads.head_size); }
+static size_t head_bytes(const np_attend *op) {
+    return np_half_bytes(op->kv_type, op->heads.head_size) + (op->viewed ? 0 : np_half_bytes(op->kv_type, op->value_size));
+}
+
+size_t np_attend_bytes(const np_attend *op) { return (size_t)op->kv_heads * head_bytes(op); }
+
+static np_head head_in(const np_attend *op, uint8_t *data, int head) {
+    return (np_head){.data = data + (size_t)head * head_bytes(op), .type = op->kv_type, .head_size = op->heads.head_size,
+                     .value_size = op->value_size, .by_token = op->viewed || op->block, .viewed = op->viewed};
+}
 
 void np_erase(const np_program *program, int table, uint8_t *page, int first) {
-    static const float zeros[512]; /* the largest head */
+    static const float zeros[NP_HEAD_SIZE];
     for (const np_op *op = program->ops; op < program->ops + program->op_count; op++) {
         const np_attend *a = &op->attend;
-        for (int head = 0; op->kind == NP_ATTEND && a->table == table && head < a->kv_heads; head++) {
-            uint8_t *data = page + a->offset + np_cache_bytes(a->kv_type, head, a->heads.head_size);
-            np_head one = {.data = data, .type = a->kv_type, .head_size = a->heads.head_size};
-            for (int token = first; token < NP_PAGE; token++) program->kernels->store(one, token, zeros, zeros);
-        }
+        if (op->kind == NP_CHOOSE_BLOCKS && op->choose_blocks.table == table) np_erase_blocks(&op->choose_blocks, page, first);
+        for (int head = 0; op->kind == NP_ATTEND && a->table == table && head < a->kv_heads; head++)
+            for (int token = first; token < NP_PAGE; token++)
+                program->kernels->store(head_in(a, page + a->offset, head), token, zeros, zeros);
     }
 }
 
 static size_t memory_bytes(const plan *p) {
-    if (!p->op->causal) return np_aligned(page_bytes(p->op) * (size_t)np_ceil_div(p->segment->count, NP_PAGE));
+    if (!p->op->causal) return np_aligned(np_attend_bytes(p->op) * (size_t)np_ceil_div(p->segment->count, NP_PAGE));
     return p->split ? sizeof(float) * (size_t)p->jobs[ATTENDING] * state_floats(p) : 0;
 }
 
@@ -96,6 +119,7 @@ static np_needs needs(const np_stage *stage) {
     for (int s = 0; s < stage->step->segment_count; s++) {
         plan p = plan_of(stage, &stage->step->segments[s]);
         size_t own = sizeof(float) * (3 * state_floats(&p) + NP_PAGE * (size_t)(p.padded + p.block));
+        if (p.sparse) own += head_bytes(p.op);
         total.shared += memory_bytes(&p);
         if (own > total.each_thread) total.each_thread = own;
     }
@@ -111,10 +135,9 @@ static const plan *plan_for(const np_stage *stage, int phase, int *index) {
 }
 
 static np_head head_at(const plan *p, int page, int head) {
-    int type = p->op->kv_type, size = p->op->heads.head_size;
     uint8_t *data = p->op->causal ? p->segment->tables[p->op->table][page] + p->op->offset
-                                  : p->memory + (size_t)page * page_bytes(p->op);
-    return (np_head){.data = data + (size_t)head * np_head_bytes(type, size), .type = type, .head_size = size};
+                                  : p->memory + (size_t)page * np_attend_bytes(p->op);
+    return head_in(p->op, data, head);
 }
 
 /* One KV head's new tokens in one page. */
@@ -129,7 +152,8 @@ static void store_page(const void *context, int index, int thread) {
     for (int i = np_max(0, page * NP_PAGE - position); i < end; i++) {
         int token = p->segment->first + i;
         np_rotate_head(stage, p->op->heads, &in[3], token, np_at(stage, &in[1], token) + at, key);
-        stage->kernels->store(head_at(p, page, head), (position + i) % NP_PAGE, key, np_at(stage, &in[2], token) + at);
+        const float *value = p->op->viewed ? NULL : np_at(stage, &in[2], token) + head * p->op->value_size;
+        stage->kernels->store(head_at(p, page, head), (position + i) % NP_PAGE, key, value);
     }
 }
 
@@ -148,7 +172,8 @@ static int row_of(const plan *p, block b, int i) { return (b.start + i) / p->gro
 static int head_of(const plan *p, block b, int i) { return b.head * p->group + (b.start + i) % p->group; }
 
 static float *query_in(const plan *p, const np_slot *slot, block b, int i) {
-    return np_at(p->stage, slot, p->first_row + row_of(p, b, i)) + head_of(p, b, i) * p->op->heads.head_size;
+    int size = slot->width / (p->group * p->op->kv_heads);
+    return np_at(p->stage, slot, p->first_row + row_of(p, b, i)) + head_of(p, b, i) * size;
 }
 
 static void clear(const plan *p, float *state) {
@@ -168,8 +193,8 @@ static void merge(const plan *p, int count, float *into, float *span) {
             b = expf(other - *peak);
         }
         *total = a * *total + b * totals_of(p, span)[i];
-        float *sums = into + i * p->padded;
-        p->stage->kernels->axpby(a, sums, b, span + i * p->padded, sums, p->padded);
+        float *sums = into + i * p->padded_sums;
+        p->stage->kernels->axpby(a, sums, b, span + i * p->padded_sums, sums, p->padded_sums);
     }
 }
 
@@ -177,13 +202,40 @@ static void finish(const plan *p, block b, float *state) {
     for (int i = 0; i < b.count; i++) {
         float total = totals_of(p, state)[i];
         if (p->op->sinks) total += expf(p->op->sinks[head_of(p, b, i)] - peaks_of(p, state)[i]);
-        p->stage->kernels->axpby(1 / total, state + i * p->padded, 0, NULL, query_in(p, &p->stage->op->out, b, i),
-                                   p->op->heads.head_size);
+        p->stage->kernels->axpby(1 / total, state + i * p->padded_sums, 0, NULL, query_in(p, &p->stage->op->out, b, i),
+                                 p->op->value_size);
     }
 }
 
-static void attend_span(const plan *p, int head, int span, np_queries queries, float *state, float *scratch) {
+/* Copy some tokens' keys, or their values, from one page to another. */
+static void copy_tokens(int type, int size, const uint8_t *from, int token, uint8_t *to, int place, int count) {
+    size_t padded = (size_t)np_padded_head(size), row = type == NP_F16 ? 2 * padded : padded;
+    memcpy(to + (size_t)place * row, from + (size_t)token * row, (size_t)count * row);
+    for (size_t scales = row * NP_PAGE; scales < np_half_bytes(type, size); scales += 2 * NP_PAGE)
+        memcpy(to + scales + 2 * place, from + scales + 2 * token, 2 * (size_t)count);
+}
+
+/* One page of what the block's token sees: its chosen blocks, and then the unfinished one. */
+static np_head gather_page(const plan *p, block b, int page, uint8_t *memory) {
+    const np_attend *op = p->op;
+    const np_slot *chosen = &p->stage->op->in[4];
+    const float *numbers = np_at(p->stage, chosen, p->first_row + row_of(p, b, 0));
+    int position = first_position(p) + row_of(p, b, 0), seen = last_key(p, position) + 1;
+    size_t values = np_half_bytes(op->kv_type, op->heads.head_size);
+    for (int at = page * NP_PAGE; at < np_min(seen, (page + 1) * NP_PAGE); at += op->block) {
+        int count = np_min(op->block, seen - at);
+        int token = count < op->block ? position + 1 - count : (int)numbers[at / op->block] * op->block;
+        const uint8_t *from = head_at(p, token / NP_PAGE, b.head).data;
+        copy_tokens(op->kv_type, op->heads.head_size, from, token % NP_PAGE, memory, at % NP_PAGE, count);
+        if (!op->viewed)
+            copy_tokens(op->kv_type, op->value_size, from + values, token % NP_PAGE, memory + values, at % NP_PAGE, count);
+    }
+    return head_in(op, memory, 0);
+}
+
+static void attend_span(const plan *p, block b, int span, np_queries queries, float *state, float *scratch) {
     const np_stage *stage = p->stage;
+    int head = b.head;
     int first_page = queries.first[0] / NP_PAGE, last_page = queries.last[queries.count - 1] / NP_PAGE;
     clear(p, state);
     queries.sums = state;
@@ -191,6 +243,11 @@ static void attend_span(const plan *p, int head, int span, np_queries queries, f
     queries.total = totals_of(p, state);
     int end = np_min(last_page + 1, (span + 1) * (NP_SPAN / NP_PAGE));
     for (int page = np_max(first_page, span * (NP_SPAN / NP_PAGE)); page < end; page++) {
+        if (p->sparse) {
+            np_head gathered = gather_page(p, b, page, (uint8_t *)(scratch + NP_PAGE * (p->padded + p->block)));
+            stage->kernels->attend(&queries, gathered, page * NP_PAGE, gathered.data, scratch);
+            continue;
+        }
         np_head next = page < last_page ? head_at(p, page + 1, head)
                                         : head_at(p, first_page, (head + 1) % p->op->kv_heads);
         stage->kernels->attend(&queries, head_at(p, page, head), page * NP_PAGE, next.data, scratch);
@@ -220,12 +277,12 @@ static void attend_block(const void *context, int index, int thread) {
     }
     np_queries queries = {.count = b.count, .q = q, .first = first, .last = last, .softcap = p->op->softcap};
     if (p->split) {
-        attend_span(p, b.head, p->first_span + index % p->spans, queries, shared_state(p, index), scratch);
+        attend_span(p, b, p->first_span + index % p->spans, queries, shared_state(p, index), scratch);
         return;
     }
     clear(p, merged);
     for (int span = first[0] / NP_SPAN; span <= last[b.count - 1] / NP_SPAN; span++) {
-        attend_span(p, b.head, span, queries, state, scratch);
+        attend_span(p, b, span, queries, state, scratch);
         merge(p, b.count, merged, state);
     }
     finish(p, b, merged);

@@ -25,4 +25,9 @@ static void concat(const np_row *r) {
     for (int head = 0; head < heads; head++) out = copy(copy(out, r->x + head * first, first), r->y + head * second, second);
 }
 
-const np_op_kind np_gather_op = {.row = gather}, np_slice_op = {.row = slice}, np_concat_op = {.row = concat};
+static void repeat(const np_row *r) {
+    for (float *out = r->out; out < r->out + r->width;) out = copy(out, r->x, r->op->in[0].width);
+}
+
+const np_op_kind np_gather_op = {.row = gather}, np_slice_op = {.row = slice}, np_concat_op = {.row = concat},
+                 np_repeat_op = {.row = repeat};

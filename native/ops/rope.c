@@ -11,7 +11,7 @@ static void angles(const np_row *r) {
     const float *frequencies = is_long ? op->long_frequencies : op->frequencies;
     int pairs = r->width / 2;
     for (int i = 0; i < pairs; i++) {
-        float angle = (float)np_position(r->stage, r->index) * frequencies[i];
+        float angle = (float)(np_position(r->stage, r->index) + op->shift) * frequencies[i];
         r->out[i] = cosf(angle) * op->magnitude;
         r->out[pairs + i] = sinf(angle) * op->magnitude;
     }

@@ -23,7 +23,9 @@ static void scan_strip(const void *context, int index, int thread) {
     const np_segment *segment = &stage->step->segments[index / strips_of(stage->op)];
     int strip = index % strips_of(stage->op), each_head = np_ceil_div(op->value_size, NP_STRIP);
     int head = strip / each_head, column = strip % each_head * NP_STRIP;
-    int key = head % (in[1].width / op->key_size) * op->key_size, value = head * op->value_size + column;
+    int key_heads = in[1].width / op->key_size;
+    int key = (op->grouped ? head / (in[3].width / key_heads) : head % key_heads) * op->key_size;
+    int value = head * op->value_size + column;
     size_t at = op->offset + (size_t)strip * strip_bytes(op->key_size);
     np_update update = {.from = (const float *)(segment->state + at), .to = (float *)(segment->next_state + at),
                         .key_size = op->key_size, .columns = np_min(NP_STRIP, op->value_size - column), .scale = op->scale};

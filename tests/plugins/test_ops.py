@@ -9,9 +9,10 @@ import graphs
 from nopal.errors import InputError, ModelError
 from nopal.graph import values
 from nopal.graph.interpreter import interpret
-from nopal.plugin import ops
+from nopal.plugin import Rope, ops
 
 TOKENS = 21
+NGRAMS = "tensor([[1], [2]]), multipliers=[3, 5], boundary=0"
 
 
 @pytest.fixture(params=["numpy", "native"])
@@ -182,6 +183,62 @@ def test_nodes_say_what_they_use_and_whether_they_mix_tokens(rows, tensor):
     assert out.describe() == ("linear", "w F32 + bias, 1 of 2")
 
 
+def test_each_head_has_its_own_matrix(expect, rows, tensor, normal):
+    x, weight = normal(TOKENS, 3, 5), normal(3, 40, 5)
+    wanted = np.einsum("thc,hrc->thr", x, weight).reshape(TOKENS, -1)
+    expect(ops.linear_heads(rows(x.reshape(TOKENS, -1)), tensor(weight)), wanted)
+
+
+def test_a_choice_within_the_best_groups(expect, rows):
+    x = rows([[9, 0, 1, 6, 5, 2], [1, 1, 1, 0, 7, 0]])
+    best = ops.top_k(x, 2, groups=2)
+    expect(best, [[0, 2, 3, 4], [0, 1, 4, 3]])
+    expect(sums := ops.total(ops.take(x, best), heads=2), [[10, 11], [2, 7]])
+    expect(ops.mask(ops.top_k(sums, 1)), [[0, 1], [0, 1]])
+
+
+def test_comparisons_signs_and_repeats(expect, rows):
+    x = rows([[-4, 0, 9]])
+    expect(ops.greater(x, 0), [[0, 0, 1]])
+    expect(ops.greater(x, rows([[-5, 0, 10]])), [[1, 0, 0]])
+    expect(ops.activate(x, "sign"), [[-1, 0, 1]])
+    expect(ops.repeat(ops.activate(ops.activate(x, "abs"), "sqrt"), 2), [[2, 0, 3, 2, 0, 3]])
+
+
+def test_each_run_of_a_norm_may_have_its_own_weights(expect, rows, tensor):
+    x, weight = rows([[3, -3, 5, 5]]), tensor([1, 2, 3, 4])
+    expect(ops.rms_norm(x, weight, 0, size=2), [[1, -2, 3, 4]])
+    expect(ops.layer_norm(rows([[3, -3, 4, 6]]), weight, weight, 0, size=2), [[2, 0, 0, 8]])
+
+
+def test_a_dilated_convolution_with_a_bias(expect, rows, tensor):
+    x = rows([[1], [2], [3], [4], [5], [6]])
+    out = ops.conv(x, tensor([[100, 10, 1]]), tensor([0.5]), dilation=2)
+    expect(out, [[1.5], [2.5], [13.5], [24.5], [135.5], [246.5]])
+    expect(ops.conv(x, [0.5, 0.5]), [[0.5], [1.5], [2.5], [3.5], [4.5], [5.5]])
+
+
+def test_neighbouring_value_heads_may_share_a_key_head(expect, rows):
+    keys, ones = rows([[2, 3]]), rows([[1] * 4])
+    expect(ops.scan(keys, keys, ones, ones, 1), [[4, 9, 4, 9]])
+    expect(ops.scan(keys, keys, ones, ones, 1, grouped=True), [[4, 4, 9, 9]])
+
+
+def test_a_shifted_rope_turns_as_at_another_position(expect, rows):
+    out = ops.rope(rows([[1, 0]] * 4), Rope((0.5,), "halves"), 2, shift=-3)
+    expect(out, [[math.cos(0.5 * p), math.sin(0.5 * p)] for p in range(-3, 1)])
+
+
+def test_ngrams_are_hashed_back_to_a_boundary(expect, tensor):
+    a, b, c = multipliers = [2**63 + 11, 2**40 + 7, 12345]
+    heads = {"orders": [2, 3], "offsets": [0, 101], "sizes": [101, 103]}
+    table = tensor(np.arange(204)[:, None])
+    recent = [(0, 3, 3), (1, 0, 3), (2, 1, 0), (3, 2, 1), (4, 3, 3), (5, 4, 3), (6, 5, 4)]
+    pairs = [((x * a ^ y * b) % 2**64, z * c) for x, y, z in recent]
+    wanted = [[two % 101, 101 + (two ^ third) % 103] for two, third in pairs]
+    expect(ops.embed_ngrams(table, multipliers=multipliers, boundary=3, **heads), wanted)
+
+
 @pytest.mark.parametrize(
     ("call", "message"),
     [
@@ -205,10 +262,24 @@ def test_nodes_say_what_they_use_and_whether_they_mix_tokens(rows, tensor):
         ("linear(x, tensor([[[1] * 4]] * 2), indices=top_k(two, 2))", r"expected \(2, 1, 6\)"),
         ("weighted_sum(two, x)", "is not 6 blocks"),
         ("conv(x, tensor([[1, 2]]))", r"expected \(6, 2\)"),
-        ("conv(two, tensor([[1] * 17] * 2))", "taps in w must be from 1 to 16"),
+        ("conv(two, tensor([[1] * 65] * 2))", "taps in w must be from 1 to 64"),
         ("scan(x, x, x, two, 2)", "multiple of its 3 key heads"),
         ("scan(x, x, x, two, 3, beta=x)", "decay and beta differ in width"),
         ("attend(x, x, x, 2, sinks=tensor([0]))", r"expected \(3,\)"),
+        ("attend(two, two, x, 2)", "values must be 1 heads of at most 2"),
+        ("attend(x, x, x, 2, blocks=top_k(x, 1))", "result of choose_blocks"),
+        ("attend(x, x, x, 2, window=4, blocks=choose_blocks(x, two, 2, 1))", "no window"),
+        ("attend(two, two, choose_blocks(x, two, 2, 2), 2)", "as `blocks`"),
+        ("choose_blocks(x, two, 3, 1)", "power of two"),
+        ("linear_heads(x, tensor([[[1] * 4]] * 2))", "for 2 heads of 4"),
+        ("top_k(x, 1, groups=4)", "is not 4 groups"),
+        ("top_k(x, 3, groups=3)", "from 1 to 2, not 3"),
+        ("mask(x)", "must be a result of top_k"),
+        ("total(x, heads=4)", "is not 4 heads"),
+        ("conv(x, [1], tensor([1]))", r"expected \(6,\)"),
+        (f"embed_ngrams({NGRAMS}, orders=[3], offsets=[0], sizes=[2])", "order must be"),
+        (f"embed_ngrams({NGRAMS}, orders=[2], offsets=[1], sizes=[2])", "number of rows in w"),
+        (f"embed_ngrams({NGRAMS}, orders=[2], offsets=[], sizes=[2])", "0 offsets"),
         ("reattend(x, x)", "needs a result of attend"),
         ("reattend(two, attend(x, x, x, 2))", "1 query heads cannot share 3"),
     ],

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from math import inf
 
-from nopal.engine.native import lib
+from nopal.engine.native import ffi, lib
 from nopal.graph import values
 from nopal.graph.values import Value
 
@@ -27,20 +27,20 @@ class CacheLayout:
         self.state_bytes = 0
         self.offsets: dict[Value, int] = {}  # in a page, or in the state
         self.causal = True
-        for value in graph:
+        self._kv_type = kv_type
+        self._mixing = [value for value in graph if value.mixes_tokens]
+        for value in self._mixing:
             match value:
                 case values.Attend(causal=False):
                     self.causal = False
                 case values.Attend(source=None):
-                    if value.window not in self.windows:
-                        self.windows.append(value.window)
-                        self.page_bytes.append(0)
-                    table = self.windows.index(value.window)
-                    self.offsets[value] = self.page_bytes[table]
-                    size = lib.np_cache_bytes(KV_TYPES[kv_type], value.kv_heads, value.head_size)
-                    self.page_bytes[table] += size
+                    self._page(value, value.window, _attend_bytes(value, kv_type))
+                case values.ChooseBlocks():
+                    self._page(value, 0, _blocks_bytes(value))
+                case values.EmbedNgrams():
+                    self._reserve(value, 4 * (len(value.multipliers) - 1))
                 case values.Conv():
-                    self._reserve(value, 4 * value.width * (value.taps - 1))
+                    self._reserve(value, 4 * value.width * value.reach)
                 case values.Scan():
                     sizes = value.value_heads, value.key_size, value.value_size
                     self._reserve(value, lib.np_scan_bytes(*sizes))
@@ -60,6 +60,37 @@ class CacheLayout:
             2 * self.state_bytes
         )
 
+    def bytes_read(self, position: int) -> int:
+        """What the token at this position reads of the pages and the state."""
+        total = self.state_bytes
+        for value in self._mixing:
+            if isinstance(value, values.ChooseBlocks):
+                total += _blocks_bytes(value) * (position + 1) // PAGE
+            elif isinstance(value, values.Attend):
+                most = value.blocks.width * value.blocks.block if value.blocks else value.window
+                seen = min(position + 1, most or position + 1)
+                total += _attend_bytes(value, self._kv_type) * seen // PAGE
+        return total
+
+    def _page(self, value: Value, window: int, size: int) -> None:
+        if window not in self.windows:
+            self.windows.append(window)
+            self.page_bytes.append(0)
+        table = self.windows.index(window)
+        self.offsets[value] = self.page_bytes[table]
+        self.page_bytes[table] += size
+
     def _reserve(self, value: Value, size: int) -> None:
         self.offsets[value] = self.state_bytes
         self.state_bytes += -(-max(size, 1) // 64) * 64
+
+
+def _attend_bytes(op: values.Attend, kv_type: str) -> int:
+    sizes = {"heads": {"head_size": op.head_size}, "value_size": op.value_size}
+    form = {"kv_heads": op.kv_heads, "kv_type": KV_TYPES[kv_type], "viewed": op.viewed}
+    return int(lib.np_attend_bytes(ffi.new("np_attend *", sizes | form)))
+
+
+def _blocks_bytes(op: values.ChooseBlocks) -> int:
+    sizes = {"head_size": op.head_size, "block": op.block}
+    return int(lib.np_blocks_bytes(ffi.new("np_choose_blocks *", sizes)))

@@ -9,6 +9,7 @@ from nopal.graph.rope import Rope
 from nopal.graph.values import Value
 
 MAX_MATRICES = 4  # NP_MATRICES in api.h
+_CACHED = (1, 2, 3)  # the places of keys, values and their angles among a stage's inputs
 
 
 @values.node
@@ -16,6 +17,7 @@ class Angles(Value):
     """Each token's cosines and sines, made once for all the layers that share a RoPE."""
 
     rope: Rope
+    shift: int
 
 
 @values.node
@@ -69,13 +71,12 @@ class _Lowering:
         for value in self.order:
             for source in _operands(value):
                 self.users[source].append(value)
-            if value.mixes_tokens:
-                remembered += _operands(value)[1:] if isinstance(value, values.Attend) else [value]
+            remembered += value.remembered
         for value in outputs:
             self.users[value].append(None)
         self.for_every_token = set(values.ordered(remembered))
         self.absorbed: set[Value] = set()
-        self.angles: dict[Rope, Angles] = {}
+        self.angles: dict[tuple[Rope, int], Angles] = {}
 
     def stages(self) -> list[Fused]:
         # Users come first, so that a value is absorbed before it can become a stage.
@@ -126,7 +127,7 @@ class _Lowering:
             case values.Attend():
                 return self.attend(value)
             case values.Rotate():
-                return Fused(value, [*value.inputs, self.table(value.rope)], [value])
+                return Fused(value, [*value.inputs, self.table(value)], [value])
         return Fused(value, [*value.inputs], [value])
 
     def absorb(self, *parts: Value) -> bool:
@@ -137,16 +138,20 @@ class _Lowering:
         return private
 
     def attend(self, value: values.Attend) -> Fused:
-        operands = _operands(value)
+        operands = _operands(value)[: -1 if value.blocks else None]
         inputs: list[Value | None] = [*operands, None, None, None][:4]
+        inputs.append(value.blocks)
         turned = [x for x in operands[:2] if isinstance(x, values.Rotate)]
         if (
             len(turned) == len(operands[:2])
-            and all((x.rope, x.head_size) == (turned[0].rope, value.head_size) for x in turned)
+            and all(
+                (x.rope, x.shift, x.head_size) == (turned[0].rope, turned[0].shift, value.head_size)
+                for x in turned
+            )
             and self.absorb(*turned)
         ):
             inputs[: len(turned)] = [x.inputs[0] for x in turned]
-            inputs[3] = self.table(turned[0].rope)
+            inputs[3] = self.table(turned[0])
         return Fused(value, inputs, [value])
 
     def linear(
@@ -163,8 +168,9 @@ class _Lowering:
             x = x.inputs[0]
         return Fused(matrices[0], [x, residual, *choices], [result], False, matrices, norm)
 
-    def table(self, rope: Rope) -> Angles:
-        return self.angles.setdefault(rope, Angles((), rope.width, rope))
+    def table(self, turn: values.Rotate) -> Angles:
+        key = turn.rope, turn.shift or 0
+        return self.angles.setdefault(key, Angles((), turn.rope.width, *key))
 
 
 def _operands(value: Value) -> tuple[Value, ...]:
@@ -203,7 +209,9 @@ def _with_gathers(stages: list[Fused], outputs: Sequence[Value]) -> tuple[list[F
 
     for stage in stages:
         if stage.wanted:
-            count = 1 if isinstance(stage.op, values.Attend) else len(stage.inputs)
-            stage.inputs[:count] = [x and wanted_rows(x) for x in stage.inputs[:count]]
+            stage.inputs = [
+                x if x is None or (stage.op.mixes_tokens and place in _CACHED) else wanted_rows(x)
+                for place, x in enumerate(stage.inputs)
+            ]
         ordered.append(stage)
     return ordered, [wanted_rows(value) for value in outputs]

@@ -25,7 +25,9 @@ _PLAIN: dict[type, str] = {  # the ops that have no settings
     values.Divide: "divide",
     values.Softmax: "softmax",
     values.Sum: "sum",
-    values.TopK: "top_k",
+    values.Greater: "greater",
+    values.Mask: "mask",
+    values.Repeat: "repeat",
     values.Take: "take",
     values.WeightedSum: "weighted_sum",
 }
@@ -65,7 +67,9 @@ class Program:
         """The op's kind, and its member of np_op's union."""
         match op := stage.op:
             case values.Embed():
-                return "embed", self._matrix(op.weight, op)
+                return "embed", self._matrix(op, op)
+            case values.EmbedNgrams():
+                return "embed_ngrams", self._ngrams(op)
             case values.Constant():
                 return "constant", self._floats(op.row)
             case values.After():
@@ -74,31 +78,40 @@ class Program:
                 return "linear", self._linear(stage, op)
             case values.Norm():
                 return "norm", self._norm(op)
-            case Angles(rope=rope):
+            case Angles(rope=rope, shift=shift):
                 return "angles", {
                     "frequencies": self._floats(rope.frequencies),
                     "long_frequencies": self._floats(rope.long_frequencies or None),
                     "long_after": rope.long_after,
+                    "shift": shift,
                     "magnitude": rope.magnitude,
                 }
             case values.Rotate():
                 return "rotate", _heads(op.head_size, stage.inputs[1])
             case values.Attend():
                 return "attend", self._attend(stage, op)
-            case values.Conv():
+            case values.ChooseBlocks():
+                place = {"table": self.layout.windows.index(0), "offset": self.layout.offsets[op]}
+                return "choose_blocks", _copied(op, "head_size", "block") | place
+            case values.Conv(weight=weight):
+                taps = self._weights.vectors[weight] if isinstance(weight, Tensor) else weight
                 return "conv", {
-                    "weights": self._floats(self._weights.vectors[op.weight].T),
+                    "weights": self._floats(np.broadcast_to(taps, (op.width, op.taps)).T),
+                    "bias": self._vector(op.bias),
+                    "dilation": op.dilation or 1,
                     "taps": op.taps,
                     "function": _constant(stage.function or "identity"),
                     "offset": self.layout.offsets[op],
                 }
             case values.Scan():
-                offset = {"offset": self.layout.offsets[op]}
-                return "scan", _copied(op, "key_size", "value_size", "scale") | offset
+                rest = {"offset": self.layout.offsets[op], "grouped": bool(op.grouped)}
+                return "scan", _copied(op, "key_size", "value_size", "scale") | rest
             case values.Slice():
                 return "slice", _copied(op, "start", "size", "period")
             case values.Concat():
                 return "concat", _copied(op, "heads")
+            case values.TopK():
+                return "top_k", {"groups": op.groups or 1}
             case values.Activate():
                 return "activate", {"function": _constant(op.function)}
             case values.Scale():
@@ -121,7 +134,7 @@ class Program:
         outputs = stage.outputs * 2 if stage.function else stage.outputs
         return {
             "matrices": [
-                self._matrix(matrix.weight, out) | {"bias": self._vector(matrix.bias)}
+                self._matrix(matrix, out) | {"bias": self._vector(matrix.bias)}
                 for matrix, out in zip(stage.matrices, outputs, strict=False)
             ],
             "count": len(stage.matrices),
@@ -132,15 +145,29 @@ class Program:
             "norm": self._norm(stage.norm) if stage.norm else {},
         }
 
-    def _matrix(self, weight: Tensor, out: Value) -> Fields:
-        return self._weights.matrix(weight) | {"out": self.slots[out][0]}
+    def _matrix(self, op: values.Weighted, out: Value) -> Fields:
+        own = {"out": self.slots[out][0], "scales": self._vector(op.scales)}
+        return self._weights.matrix(op.weight) | own
+
+    def _ngrams(self, op: values.EmbedNgrams) -> Fields:
+        arrays = _copied(op, "multipliers", "orders", "offsets", "sizes")  # which `op` keeps alive
+        return {name: ffi.from_buffer("int64_t[]", array) for name, array in arrays.items()} | {
+            "table": self._matrix(op, op),
+            "heads": len(op.orders),
+            "longest": len(op.multipliers),
+            "boundary": op.boundary,
+            "offset": self.layout.offsets[op],
+        }
 
     def _norm(self, op: values.Norm) -> Fields:
         vectors = {"weight": self._vector(op.weight), "bias": self._vector(op.bias)}
-        return _copied(op, "size", "centre", "eps") | vectors
+        return _copied(op, "size", "centre", "separate", "eps") | vectors
 
     def _attend(self, stage: Fused, op: values.Attend) -> Fields:
         fields = _copied(op, "kv_heads", "window", "causal", "scale", "softcap")
+        fields |= _copied(op, "value_size", "viewed") | {
+            "block": op.blocks.block if op.blocks else 0
+        }
         fields |= {"heads": _heads(op.head_size, stage.inputs[3]), "sinks": self._vector(op.sinks)}
         if not op.causal:
             return fields | {"kv_type": lib.NP_F16}

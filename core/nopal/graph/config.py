@@ -13,12 +13,24 @@ from nopal.files import ModelFile
 MAX_LAYERS = 1024
 MAX_WIDTH = 1 << 20
 MAX_HEADS = 1024
-MAX_HEAD_SIZE = 512
+MAX_HEAD_SIZE = 1024  # NP_HEAD_SIZE in api.h
 MAX_CONTEXT = 1 << 24
 MAX_EXPERTS = 1024
 
 Activation = Literal[
-    "silu", "gelu", "gelu_tanh", "relu", "tanh", "sigmoid", "softplus", "exp", "log", "floor"
+    "silu",
+    "gelu",
+    "gelu_tanh",
+    "relu",
+    "tanh",
+    "sigmoid",
+    "softplus",
+    "exp",
+    "log",
+    "floor",
+    "abs",
+    "sign",
+    "sqrt",
 ]
 _MAY_VARY = {
     "ffn": "{arch}.feed_forward_length",

@@ -1,7 +1,7 @@
 """Run a graph in numpy: slow, plain, and the reference for the C executor."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -29,11 +29,15 @@ FUNCTIONS: dict[str, Callable[[Floats], Any]] = {
     "exp": np.exp,
     "log": np.log,
     "floor": np.floor,
+    "abs": np.abs,
+    "sign": np.sign,
+    "sqrt": np.sqrt,
 }
 _PAIRWISE: dict[type, np.ufunc] = {
     values.Add: np.add,
     values.Mul: np.multiply,
     values.Divide: np.divide,
+    values.Greater: np.greater,
 }
 
 
@@ -67,7 +71,7 @@ def call_custom(op: values.Custom, inputs: Sequence[Floats]) -> Floats:
 
 def _operands(value: Value) -> tuple[Value, ...]:
     if isinstance(value, values.Attend):
-        return (value.inputs[0], *value.keys_and_values)
+        return (value.inputs[0], *value.keys_and_values, *filter(None, [value.blocks]))
     return value.inputs
 
 
@@ -83,20 +87,27 @@ def evaluate(value: Value, inputs: list[Floats], ids: Sequence[int]) -> Any:
             return np.cumsum([False, *np.equal(ids, token)[:-1]])[:, None] > 0
         case values.Embed(weight=weight):
             rows = np.nan_to_num(inputs[0][:, 0]).clip(0, weight.shape[0] - 1) if inputs else ids
-            return np.concatenate([weight.rows(i, i + 1).array() for i in map(int, rows)])
+            return _rows(value, rows)
+        case values.EmbedNgrams():
+            return _rows(value, _hashed(value, ids)).reshape(tokens, -1)
         case values.Linear() if value.chosen:
             return _experts(value, *inputs)
         case values.Linear(weight=weight, bias=bias):
-            return inputs[0] @ weight.array().T + (0 if bias is None else bias.array())
+            return inputs[0] @ weight.array().T * _scales(value) + (
+                0 if bias is None else bias.array()
+            )
         case values.Norm():
             return _norm(value, inputs[0])
         case values.Rotate():
             return _rotate(value, inputs[0])
         case values.Attend():
-            return _attend(value, *inputs)
-        case values.Conv(weight=weight, taps=taps):
-            padded = np.pad(inputs[0], ((taps - 1, 0), (0, 0)))
-            return sum(padded[j : j + tokens] * tap for j, tap in enumerate(weight.array().T))
+            return _attend(value, inputs)
+        case values.ChooseBlocks():
+            return _choose_blocks(value, *inputs)
+        case values.Conv():
+            return _conv(value, inputs[0])
+        case values.Repeat():
+            return np.tile(inputs[0], value.width // inputs[0].shape[1])
         case values.Scan():
             return _scan(value, *inputs)
         case values.Slice(start=start, size=size, period=period):
@@ -116,9 +127,13 @@ def evaluate(value: Value, inputs: list[Floats], ids: Sequence[int]) -> Any:
         case values.Softmax():
             return _softmax(inputs[0])
         case values.Sum():
-            return inputs[0].sum(axis=1, keepdims=True)
+            return inputs[0].reshape(tokens, value.width, -1).sum(axis=2)
         case values.TopK():
-            return np.argsort(-np.fmax(inputs[0], -np.inf), kind="stable")[:, : value.width]
+            runs = inputs[0].reshape(tokens, value.groups or 1, -1)
+            starts = np.arange(0, inputs[0].shape[1], runs.shape[2])[:, None]
+            return (_ranked(runs)[..., : value.width // len(starts)] + starts).reshape(tokens, -1)
+        case values.Mask():
+            return (inputs[0][..., None] == np.arange(value.width)).any(axis=1)
         case values.Take():
             return np.take_along_axis(inputs[0], inputs[1].astype(int), axis=1)
         case values.WeightedSum():
@@ -133,6 +148,38 @@ def _softmax(scores: Floats) -> Any:
     return weights / weights.sum(axis=-1, keepdims=True)
 
 
+def _ranked(scores: Floats) -> Any:
+    return np.argsort(-np.fmax(scores, -np.inf), kind="stable")
+
+
+def _scales(op: values.Weighted) -> Any:
+    return (
+        np.ones(op.weight.shape[:-2] or 1, np.float32) if op.scales is None else op.scales.array()
+    )
+
+
+def _rows(op: values.Weighted, rows: Any) -> Any:
+    return np.concatenate([op.weight.rows(i, i + 1).array() for i in map(int, rows)]) * _scales(op)
+
+
+def _hashed(op: values.EmbedNgrams, ids: Sequence[int]) -> Iterator[int]:
+    for end in range(len(ids)):
+        recent = [ids[end]]
+        for back in range(1, len(op.multipliers)):
+            ended = back > end or op.boundary in recent[1:]
+            recent.append(op.boundary if ended else ids[end - back])
+        terms = np.array(recent, np.uint64) * op.multipliers.view(np.uint64)
+        hashes = np.bitwise_xor.accumulate(terms)[op.orders - 1]
+        yield from (hashes % op.sizes.view(np.uint64)).view(np.int64) + op.offsets
+
+
+def _conv(op: values.Conv, x: Floats) -> Any:
+    padded = np.pad(x, ((op.reach, 0), (0, 0)))
+    taps = op.weight if isinstance(op.weight, np.ndarray) else op.weight.array().T
+    terms = (padded[j * (op.dilation or 1) :][: len(x)] * tap for j, tap in enumerate(taps))
+    return sum(terms, 0 if op.bias is None else op.bias.array())
+
+
 def _experts(op: values.Linear, x: Floats, indices: Floats) -> Floats:
     _, rows, columns = op.weight.shape
     blocks = np.broadcast_to(x.reshape(len(x), -1, columns), (*indices.shape, columns))
@@ -140,7 +187,7 @@ def _experts(op: values.Linear, x: Floats, indices: Floats) -> Floats:
     for expert in map(int, np.unique(indices)):
         matrix = op.weight.rows(expert, expert + 1).array()[0]
         bias = 0 if op.bias is None else op.bias.array()[expert]
-        out[indices == expert] = blocks[indices == expert] @ matrix.T + bias
+        out[indices == expert] = blocks[indices == expert] @ matrix.T * _scales(op)[expert] + bias
     return out.reshape(len(x), -1)
 
 
@@ -150,9 +197,9 @@ def _norm(op: values.Norm, x: Floats) -> Any:
         runs = runs - runs.mean(axis=-1, keepdims=True)
     runs = runs / np.sqrt(np.mean(runs * runs, axis=-1, keepdims=True) + op.eps)
     if op.weight is not None:
-        runs = runs * op.weight.array()
+        runs = runs * op.weight.array().reshape(-1, op.size)
     if op.bias is not None:
-        runs = runs + op.bias.array()
+        runs = runs + op.bias.array().reshape(-1, op.size)
     return runs.reshape(x.shape)
 
 
@@ -160,7 +207,7 @@ def _rotate(op: values.Rotate, x: Floats) -> Floats:
     rope, tokens = op.rope, len(x)
     long = rope.long_frequencies and tokens > rope.long_after
     frequencies = np.array(rope.long_frequencies if long else rope.frequencies, np.float32)
-    angles = np.arange(tokens, dtype=np.float32)[:, None, None] * frequencies
+    angles = (np.arange(tokens, dtype=np.float32)[:, None, None] + (op.shift or 0)) * frequencies
     cos, sin = np.cos(angles) * rope.magnitude, np.sin(angles) * rope.magnitude
     if rope.pairing == "adjacent":
         first, second = slice(0, rope.width, 2), slice(1, rope.width, 2)
@@ -173,13 +220,27 @@ def _rotate(op: values.Rotate, x: Floats) -> Floats:
     return out.reshape(tokens, -1)
 
 
-def _attend(op: values.Attend, q: Floats, k: Floats, v: Floats) -> Floats:
-    tokens = len(q)
-    q, k, v = (x.reshape(tokens, -1, op.head_size) for x in (q, k, v))
+def _choose_blocks(op: values.ChooseBlocks, q: Floats, k: Floats) -> Floats:
+    out = np.full((len(q), op.width), -1, np.float32)
+    for token, heads in enumerate(q.reshape(len(q), -1, op.head_size)):
+        scores = np.maximum(heads @ k[op.block - 1 : token + 1 : op.block].T, 0).sum(axis=0)
+        best = np.sort(_ranked(scores)[: op.width])
+        out[token, : len(best)] = best
+    return out
+
+
+def _attend(op: values.Attend, inputs: list[Floats]) -> Floats:
+    tokens = len(inputs[0])
+    q, k = (x.reshape(tokens, -1, op.head_size) for x in inputs[:2])
+    v = k[..., : op.value_size] if op.viewed else inputs[2].reshape(tokens, -1, op.value_size)
     age = np.arange(tokens)[:, None] - np.arange(tokens)
     hidden = ((age < 0) & op.causal) | (abs(age) >= (op.window or tokens))
+    if op.blocks:
+        numbers = np.arange(tokens) // op.blocks.block
+        for token, chosen in enumerate(inputs[-1]):
+            hidden[token] |= ~np.isin(numbers, [*chosen, (token + 1) // op.blocks.block])
     sinks = np.full(q.shape[1], -np.inf, np.float32) if op.sinks is None else op.sinks.array()
-    out = np.empty_like(q)
+    out = np.empty((tokens, op.heads, op.value_size), np.float32)
     for head, sink in enumerate(sinks):
         shared = head * op.kv_heads // q.shape[1]
         scores = q[:, head] @ k[:, shared].T * op.scale
@@ -195,6 +256,7 @@ def _scan(
     op: values.Scan, q: Floats, k: Floats, v: Floats, decay: Floats, beta: Floats | None = None
 ) -> Floats:
     tokens, heads = len(q), np.arange(op.value_heads) % op.key_heads
+    heads = np.sort(heads) if op.grouped else heads
     q, k = (x.reshape(tokens, -1, 1, op.key_size)[:, heads] for x in (q, k))
     v = v.reshape(tokens, -1, 1, op.value_size)
     state = np.zeros((op.value_heads, op.key_size, op.value_size), np.float32)

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from dataclasses import replace
 from itertools import accumulate
 from typing import Any, get_args
 
@@ -13,7 +12,8 @@ from nopal.checks import real, whole
 from nopal.errors import InputError, ModelError
 from nopal.files import Tensor
 from nopal.graph import shapes, values
-from nopal.graph.config import MAX_CONTEXT, MAX_EXPERTS, MAX_WIDTH, Activation
+from nopal.graph.config import MAX_CONTEXT, MAX_EXPERTS, MAX_HEADS, MAX_WIDTH, Activation
+from nopal.graph.mixing import attend, choose_blocks, conv, embed_ngrams, reattend, scan
 from nopal.graph.rope import Rope
 from nopal.graph.values import Value
 
@@ -22,6 +22,7 @@ __all__ = [
     "add",
     "after",
     "attend",
+    "choose_blocks",
     "clamp",
     "concat",
     "constant",
@@ -29,12 +30,17 @@ __all__ = [
     "custom",
     "divide",
     "embed",
+    "embed_ngrams",
     "exp",
+    "greater",
     "layer_norm",
     "linear",
+    "linear_heads",
+    "mask",
     "mul",
     "position",
     "reattend",
+    "repeat",
     "rms_norm",
     "rope",
     "scale",
@@ -49,7 +55,6 @@ __all__ = [
 ]
 
 MAX_CUSTOM_INPUTS = 3
-MAX_TAPS = 16
 building: ContextVar[str] = ContextVar("building", default="")  # the plugin and hook at work
 
 
@@ -101,8 +106,23 @@ def linear(
     return values.Linear((x,) if indices is None else (x, indices), width, weight, bias)
 
 
+def linear_heads(x: Value, weight: Tensor) -> Value:
+    """Each head of x, times its own matrix of a stack (heads, rows, columns)."""
+    heads, rows, columns = shapes.matrix(weight, stacked=True)
+    if shapes.value(x).width != whole("the number of heads", heads, 1, MAX_HEADS) * columns:
+        raise ModelError(
+            f"the tensor {weight.name} has shape {weight.shape}, for {heads} heads of {columns}; "
+            f"it was given a width of {shapes.width_of(x)}"
+        )
+    width = whole("the width of the heads' products", heads * rows, 1, MAX_WIDTH)
+    return values.Linear((x, constant(range(heads))), width, weight, None)
+
+
 def rms_norm(x: Value, weight: Tensor | None, eps: float, *, size: int | None = None) -> Value:
-    """x / rms(x) * weight. A weight narrower than x, or a `size`, normalizes each head alone."""
+    """x / rms(x) * weight. A weight narrower than x, or a `size`, normalizes each head alone.
+
+    With a `size`, the weight may be as wide as x, and then each head has its own part.
+    """
     return _norm(x, weight, None, eps, size, centre=False)
 
 
@@ -113,95 +133,15 @@ def layer_norm(
     return _norm(x, weight, bias, eps, size, centre=True)
 
 
-def rope(x: Value, rope: Rope, head_size: int) -> Value:
-    """Rotate each head of x by its token's position."""
+def rope(x: Value, rope: Rope, head_size: int, *, shift: int = 0) -> Value:
+    """Rotate each head of x by its token's position, plus `shift`."""
     if not isinstance(rope, Rope):
         raise InputError(f"expected a Rope, not {type(rope).__name__}")
     shapes.heads(x, head_size)
     if rope.width > head_size:
         raise ModelError(f"RoPE rotates {rope.width} values, but a head has only {head_size}")
-    return values.Rotate((x,), x.width, rope, int(head_size))
-
-
-def attend(
-    q: Value,
-    k: Value,
-    v: Value,
-    head_size: int,
-    *,
-    scale: float | None = None,
-    window: int = 0,
-    softcap: float = 0.0,
-    causal: bool = True,
-    sinks: Tensor | None = None,
-) -> Value:
-    """Attention over the cached keys and values. Query heads share KV heads in order.
-
-    `scale` defaults to head_size ** -0.5. A query sees the last `window` keys, its own included,
-    or all of them when that is 0; unless it is `causal`, it sees as far ahead too. `softcap`
-    squeezes scores to softcap * tanh(score / softcap). `sinks` gives each head one more score,
-    which takes a share of the softmax and has no value.
-    """
-    _check_queries(q, head_size, shapes.heads(k, head_size), sinks)
-    shapes.same_width("attend's keys and values", k, v)
-    return values.Attend(
-        (q, k, v),
-        q.width,
-        int(head_size),
-        head_size**-0.5 if scale is None else real("scale", scale),
-        min(whole("window", window, 0, 1 << 64), MAX_CONTEXT),
-        real("softcap", softcap, 0),
-        bool(causal),
-        sinks,
-    )
-
-
-def reattend(q: Value, earlier: Value, *, sinks: Tensor | None = None) -> Value:
-    """Attend as an `earlier` result of `attend` did, to its cache, with new queries."""
-    if not isinstance(earlier, values.Attend):
-        raise InputError(f"reattend needs a result of attend, not {earlier!r}")
-    _check_queries(q, earlier.head_size, earlier.kv_heads, sinks)
-    source = earlier.source or earlier
-    return replace(source, inputs=(q,), width=q.width, sinks=sinks, source=source)
-
-
-def conv(x: Value, weight: Tensor) -> Value:
-    """Convolve each column over the last few tokens. `weight` is (columns, taps), oldest first."""
-    taps = whole(f"the number of taps in {weight.name}", shapes.matrix(weight)[1], 1, MAX_TAPS)
-    shapes.expect(weight, (shapes.value(x).width, taps))
-    return values.Conv((x,), x.width, weight)
-
-
-def scan(
-    q: Value,
-    k: Value,
-    v: Value,
-    decay: Value,
-    head_size: int,
-    *,
-    beta: Value | None = None,
-    scale: float | None = None,
-) -> Value:
-    """A gated recurrence: S = exp(decay) * S + outer(k, v), and the result is scale * q @ S.
-
-    `decay` has a value for each head of v, and each has its own S. Value head h uses key head
-    h % key_heads. With `beta`, as wide as `decay`, v is first replaced by beta * (v - k @ S),
-    on the decayed S: the delta rule. `head_size` is that of q and k, and `scale` defaults to its
-    inverse root.
-    """
-    shapes.same_width("scan's queries and keys", q, k)
-    key_heads, heads = shapes.heads(k, head_size), shapes.value(decay).width
-    if heads % key_heads or shapes.value(v).width % heads:
-        raise ModelError(
-            f"scan has {shapes.width_of(decay)} decays, one for each value head; that must be a "
-            f"multiple of its {key_heads} key heads, and divide the values' {shapes.width_of(v)}"
-        )
-    shapes.heads(v, v.width // heads)
-    if beta is not None:
-        shapes.same_width("scan's decay and beta", decay, beta)
-    inputs = (q, k, v, decay) if beta is None else (q, k, v, decay, beta)
-    factor = head_size**-0.5 if scale is None else real("scale", scale)
-    return values.Scan(inputs, v.width, int(head_size), v.width // heads, factor)
+    shift = whole("shift", shift, -MAX_CONTEXT, MAX_CONTEXT)
+    return values.Rotate((x,), x.width, rope, int(head_size), shift or None)
 
 
 def split(x: Value, sizes: Sequence[int], *, heads: int = 1) -> tuple[Value, ...]:
@@ -223,13 +163,19 @@ def concat(parts: Sequence[Value], *, heads: int = 1) -> Value:
         raise InputError(f"concat needs a list of values, not {parts!r}")
     heads = whole("heads", heads, 1, MAX_WIDTH)
     for part in parts:
-        if shapes.value(part).width % heads:
-            raise ModelError(f"a width of {shapes.width_of(part)} is not {heads} heads")
+        shapes.parts(part, heads, "heads")
     whole("the joined width", sum(part.width for part in parts), 1, MAX_WIDTH)
     joined = parts[0]
     for part in parts[1:]:
         joined = values.Concat((joined, part), joined.width + part.width, heads)
     return joined
+
+
+def repeat(x: Value, times: int) -> Value:
+    """x, this many times side by side."""
+    return values.Repeat(
+        (x,), x.width * whole("times", times, 1, MAX_WIDTH // shapes.value(x).width)
+    )
 
 
 def activate(x: Value, function: Activation) -> Value:
@@ -263,6 +209,11 @@ def divide(a: Value, b: Value | Tensor | float, *, head_size: int | None = None)
     return _pairwise(values.Divide, a, b, head_size)
 
 
+def greater(a: Value, b: Value | Tensor | float, *, head_size: int | None = None) -> Value:
+    """1 where a > b, and 0 elsewhere, with b as in `add`."""
+    return _pairwise(values.Greater, a, b, head_size)
+
+
 def scale(x: Value, factor: float) -> Value:
     return values.Scale((x,), shapes.value(x).width, real("factor", factor))
 
@@ -277,15 +228,25 @@ def softmax(x: Value) -> Value:
     return values.Softmax((x,), shapes.value(x).width)
 
 
-def total(x: Value) -> Value:
-    """One wide: the sum of each token's row."""
-    return values.Sum((shapes.value(x),), 1)
+def total(x: Value, *, heads: int = 1) -> Value:
+    """One wide: the sum of each token's row. With `heads`, the sum of each head."""
+    shapes.parts(x, heads, "heads")
+    return values.Sum((x,), int(heads))
 
 
-def top_k(scores: Value, k: int) -> Value:
-    """The indices of the k largest scores, best first. A tie goes to the lower index."""
-    among = whole("the number of scores", shapes.value(scores).width, 1, MAX_EXPERTS)
-    return values.TopK((scores,), whole("the number of experts used", k, 1, among))
+def top_k(scores: Value, k: int, *, groups: int = 1) -> Value:
+    """The indices of the k largest scores, best first. A tie goes to the lower index.
+
+    With `groups`, the scores are that many equal runs, and each in turn gives its k.
+    """
+    whole("the number of scores", shapes.value(scores).width, 1, MAX_EXPERTS)
+    k = whole("the number of experts used", k, 1, shapes.parts(scores, groups, "groups"))
+    return values.TopK((scores,), k * int(groups), int(groups) if groups > 1 else None)
+
+
+def mask(indices: Value) -> Value:
+    """As wide as the scores that `top_k` chose among: 1 where it chose, and 0 elsewhere."""
+    return values.Mask((indices,), shapes.among(indices))
 
 
 def take(x: Value, indices: Value) -> Value:
@@ -354,16 +315,11 @@ def _norm(
         by_heads = weight is not None and width % shapes.tensor(weight).shape[0] == 0
         size = weight.shape[0] if weight is not None and by_heads else width
     shapes.runs(x, size)
-    shapes.expect(weight, (size,))
-    shapes.expect(bias, (size,))
+    first = weight or bias
+    each = width if first is not None and shapes.tensor(first).shape == (width,) else size
+    shapes.expect(weight, (each,))
+    shapes.expect(bias, (each,))
     return values.Norm((x,), width, weight, real("eps", eps, 0), int(size), bias, centre)
-
-
-def _check_queries(q: Value, head_size: int, kv_heads: int, sinks: Tensor | None) -> None:
-    heads = shapes.heads(q, head_size)
-    if heads % kv_heads:
-        raise ModelError(f"{heads} query heads cannot share {kv_heads} KV heads evenly")
-    shapes.expect(sinks, (heads,))
 
 
 def _pairwise(
@@ -378,7 +334,7 @@ def _pairwise(
                 f"{name} needs a value for each head of {head_size} in {shapes.width_of(a)}, "
                 f"not {shapes.width_of(b)}"
             )
-    elif shapes.value(a).width == 1 < b.width and kind is not values.Divide:
+    elif shapes.value(a).width == 1 < b.width and kind in (values.Add, values.Mul):
         a, b = b, a
     elif b.width > 1:
         shapes.same_width(f"{name}'s inputs", a, b)

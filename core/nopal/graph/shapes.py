@@ -64,10 +64,23 @@ def runs(x: Value, size: int) -> int:
     return count
 
 
-def choice(indices: Value, among: int, what: str) -> int:
-    """How many indices there are. They come from top_k, so none is out of range."""
+def parts(x: Value, count: int, what: str) -> int:
+    """How wide each is, if x is `count` equal parts."""
+    size, rest = divmod(value(x).width, whole(what, count, 1, MAX_WIDTH))
+    if rest:
+        raise ModelError(f"a width of {width_of(x)} is not {count} {what}")
+    return size
+
+
+def among(indices: Value) -> int:
+    """How many scores the indices were chosen from."""
     if not isinstance(indices, values.TopK):
         raise InputError(f"indices must be a result of top_k, not {indices!r}")
-    if indices.inputs[0].width != among:
-        raise ModelError(f"top_k chose among {width_of(indices.inputs[0])}, but {what} {among}")
+    return indices.inputs[0].width
+
+
+def choice(indices: Value, count: int, what: str) -> int:
+    """How many indices there are. They come from top_k, so none is out of range."""
+    if among(indices) != count:
+        raise ModelError(f"top_k chose among {width_of(indices.inputs[0])}, but {what} {count}")
     return indices.width

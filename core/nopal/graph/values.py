@@ -1,8 +1,8 @@
 """The nodes of a graph. Each holds one row of `width` floats for each token."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
-from typing import Any, ClassVar, TypeVar, dataclass_transform
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Literal, TypeVar, dataclass_transform
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,9 +14,13 @@ Floats = NDArray[np.float32]
 T = TypeVar("T")
 
 
-@dataclass_transform(frozen_default=True, eq_default=False)
+@dataclass_transform(frozen_default=True, eq_default=False, field_specifiers=(field,))
 def node(cls: type[T]) -> type[T]:
-    """Values are compared by identity, so hashing one never walks the graph."""
+    """Values are compared by identity, so hashing one never walks the graph.
+
+    Their numbers and descriptions identify a saved session's cache. So a setting that most graphs
+    do without is None in those, and is left out of `describe`.
+    """
     return dataclass(frozen=True, eq=False, repr=False)(cls)
 
 
@@ -32,6 +36,11 @@ class Value:
     def needs(self) -> tuple["Value", ...]:
         """What must have run before this."""
         return self.inputs
+
+    @property
+    def remembered(self) -> tuple["Value", ...]:
+        """What must be computed for every token, since later tokens depend on it."""
+        return ()
 
     @property
     def matrices(self) -> tuple[Tensor, ...]:
@@ -82,32 +91,67 @@ class After(Value):
 
 
 @node
-class Embed(Value):
-    """A row of `weight`: the token's, or the one that a one-wide input names.
-
-    That index is cut to a whole number and held within the table. NaN counts as 0.
-    """
+class Weighted(Value):
+    """An op on a matrix, or on a stack of them. `scales` has a factor on each one's weights."""
 
     weight: Tensor
+    scales: Tensor | None = field(default=None, kw_only=True)
 
     @property
     def matrices(self) -> tuple[Tensor, ...]:
         return (self.weight,)
+
+    @property
+    def vectors(self) -> tuple[Tensor, ...]:
+        return _present(self.scales)
+
+
+@node
+class Embed(Weighted):
+    """A row of `weight`: the token's, or the one that a one-wide input names.
+
+    That index is cut to a whole number and held within the table. NaN counts as 0.
+    """
 
     def describe(self) -> tuple[str, str]:
         return "embed", f"{self.weight.name} {self.weight.type.name}"
 
 
 @node
-class Linear(Value):
+class EmbedNgrams(Weighted):
+    """A row of `weight` for each head, chosen by the last `orders[head]` ids.
+
+    Their hash is the XOR of id * multiplier, the token's own first, in unsigned 64-bit integers.
+    The row is offsets[head] + hash % sizes[head]. Earlier ids are read as `boundary` from the
+    nearest that is one, and before the text.
+    """
+
+    multipliers: NDArray[np.int64]
+    orders: NDArray[np.int64]
+    offsets: NDArray[np.int64]
+    sizes: NDArray[np.int64]
+    boundary: int
+    mixes_tokens: ClassVar[bool] = True
+
+    @property
+    def remembered(self) -> tuple[Value, ...]:
+        return (self,)
+
+    def describe(self) -> tuple[str, str]:
+        heads = f"{len(self.orders)} heads of up to {len(self.multipliers)} ids"
+        return "embed_ngrams", f"{self.weight.name} {self.weight.type.name}, {heads}"
+
+
+@node
+class Linear(Weighted):
     """inputs[0] @ weight.T + bias.
 
     With a TopK as its second input, `weight` is a stack (experts, rows, columns), `bias` is
     (experts, rows), and the result is a block of `rows` for each index. The first input is then
-    one block of `columns` that all share, or one for each.
+    one block of `columns` that all share, or one for each. A Constant that counts from 0 in its
+    place gives each head its own matrix.
     """
 
-    weight: Tensor
     bias: Tensor | None
 
     @property
@@ -116,12 +160,8 @@ class Linear(Value):
         return self.inputs[1].width if len(self.inputs) > 1 else 0
 
     @property
-    def matrices(self) -> tuple[Tensor, ...]:
-        return (self.weight,)
-
-    @property
     def vectors(self) -> tuple[Tensor, ...]:
-        return _present(self.bias)
+        return _present(self.bias, self.scales)
 
     def describe(self) -> tuple[str, str]:
         bias = " + bias" if self.bias else ""
@@ -133,7 +173,8 @@ class Linear(Value):
 class Norm(Value):
     """In each run of `size` columns: x / sqrt(mean(x * x) + eps) * weight + bias.
 
-    With `centre`, the run's mean is first taken from x. `weight` and `bias` are `size` long.
+    With `centre`, the run's mean is first taken from x. `weight` and `bias` are `size` long,
+    or have values for every run.
     """
 
     weight: Tensor | None
@@ -141,6 +182,11 @@ class Norm(Value):
     size: int
     bias: Tensor | None
     centre: bool
+
+    @property
+    def separate(self) -> bool:
+        """Whether each run has weights of its own."""
+        return any(tensor.shape[0] > self.size for tensor in self.vectors)
 
     @property
     def vectors(self) -> tuple[Tensor, ...]:
@@ -156,6 +202,7 @@ class Norm(Value):
 class Rotate(Value):
     rope: Rope
     head_size: int
+    shift: int | None = None  # added to each position
 
     def describe(self) -> tuple[str, str]:
         rope = self.rope
@@ -165,12 +212,40 @@ class Rotate(Value):
 
 
 @node
+class ChooseBlocks(Value):
+    """The numbers of the `width` best blocks that end at the token or before, in rising order.
+
+    A block is `block` tokens, and its key is the second input's row at its last. Its score is the
+    sum over the first input's heads of max(q @ key, 0). Ties go to the earlier block, NaN ranks as
+    minus infinity, and -1 fills the places that no block takes.
+    """
+
+    block: int
+    mixes_tokens: ClassVar[bool] = True
+
+    @property
+    def head_size(self) -> int:
+        return self.inputs[1].width
+
+    @property
+    def remembered(self) -> tuple[Value, ...]:
+        return self.inputs[1:]
+
+    def describe(self) -> tuple[str, str]:
+        heads = self.inputs[0].width // self.head_size
+        return "choose_blocks", f"{self.width} of {self.block} tokens, by {heads} heads"
+
+
+@node
 class Attend(Value):
     """Attention over the inputs q, k and v; or over q alone and the cache of `source`.
 
     A query at i sees the keys j with |i - j| < window (all, if that is 0), and if it is causal
     only those with j <= i. A head's sink is one more score in the softmax, neither scaled nor
     capped, that has no value. A node with a `source` has that node's settings, but for its sinks.
+
+    Without v, the values are the start of each key. With a ChooseBlocks as the last input, a query
+    sees only those blocks, and the tokens after the last whole block.
     """
 
     head_size: int
@@ -184,7 +259,29 @@ class Attend(Value):
 
     @property
     def keys_and_values(self) -> tuple[Value, ...]:
-        return (self.source or self).inputs[1:]
+        inputs = (self.source or self).inputs
+        return inputs[1:-1] if self.blocks else inputs[1:]
+
+    @property
+    def blocks(self) -> ChooseBlocks | None:
+        return last if isinstance(last := self.inputs[-1], ChooseBlocks) else None
+
+    @property
+    def heads(self) -> int:
+        return self.inputs[0].width // self.head_size
+
+    @property
+    def value_size(self) -> int:
+        return self.width // self.heads
+
+    @property
+    def viewed(self) -> bool:
+        """Whether the values are the start of each key."""
+        return len(self.keys_and_values) == 1
+
+    @property
+    def remembered(self) -> tuple[Value, ...]:
+        return self.keys_and_values
 
     @property
     def kv_heads(self) -> int:
@@ -199,7 +296,9 @@ class Attend(Value):
         return _present(self.sinks)
 
     def describe(self) -> tuple[str, str]:
-        parts = [f"{self.width // self.head_size} heads, {self.kv_heads} KV heads"]
+        parts = [f"{self.heads} heads, {self.kv_heads} KV heads"]
+        if self.value_size != self.head_size:
+            parts += [f"values of {self.value_size}" + " in the keys" * self.viewed]
         settings = {"scale": self.scale, "window": self.window, "softcap": self.softcap}
         parts += [f"{name} {number:g}" for name, number in settings.items() if number]
         parts += ["not causal"] * (not self.causal) + [sinks.name for sinks in self.vectors]
@@ -208,21 +307,37 @@ class Attend(Value):
 
 @node
 class Conv(Value):
-    """out[t, c] = sum over j of weight[c, j] * x[t - (taps - 1) + j, c]. Before 0, x is zero."""
+    """out[t, c] = bias[c] + the sum over j of weight[c, j] * x[t - (taps - 1 - j) * dilation, c].
 
-    weight: Tensor
+    Before 0, x is zero. A weight that is an array has the same taps for every column.
+    """
+
+    weight: Tensor | Floats
+    bias: Tensor | None = None
+    dilation: int | None = None
     mixes_tokens: ClassVar[bool] = True
 
     @property
     def taps(self) -> int:
-        return self.weight.shape[1]
+        return int(self.weight.shape[-1])
+
+    @property
+    def reach(self) -> int:
+        """How many earlier tokens it keeps."""
+        return (self.taps - 1) * (self.dilation or 1)
+
+    @property
+    def remembered(self) -> tuple[Value, ...]:
+        return (self,)
 
     @property
     def vectors(self) -> tuple[Tensor, ...]:
-        return (self.weight,)
+        return tuple(tensor for tensor in (self.weight, self.bias) if isinstance(tensor, Tensor))
 
     def describe(self) -> tuple[str, str]:
-        return "conv", f"{self.weight.name}, {self.taps} taps"
+        name = f"{self.weight.name}, " if isinstance(self.weight, Tensor) else ""
+        apart = f", {self.dilation} apart" if self.dilation else ""
+        return "conv", f"{name}{self.taps} taps{apart}{' + bias' if self.bias else ''}"
 
 
 @node
@@ -230,7 +345,8 @@ class Scan(Value):
     """A recurrence over the inputs q, k, v, decay and, for the delta rule, beta.
 
     Each value head has a state S, (key_size, value_size), that starts at zero, and one decay and
-    beta. Value head h uses the queries and keys of head h % key_heads. For each token:
+    beta. Value head h uses the queries and keys of head h % key_heads; or, if they are
+    `grouped`, those of head h // (value_heads / key_heads). For each token:
 
         S = S * exp(decay)
         v = beta * (v - k @ S)    # the delta rule only
@@ -241,7 +357,12 @@ class Scan(Value):
     key_size: int
     value_size: int
     scale: float
+    grouped: Literal[True] | None = None
     mixes_tokens: ClassVar[bool] = True
+
+    @property
+    def remembered(self) -> tuple[Value, ...]:
+        return (self,)
 
     @property
     def key_heads(self) -> int:
@@ -257,7 +378,7 @@ class Scan(Value):
 
     def describe(self) -> tuple[str, str]:
         heads = f"{self.value_heads} states of {self.key_size} by {self.value_size}"
-        rule = ", delta rule" if self.delta else ""
+        rule = ", delta rule" * self.delta + ", grouped" * bool(self.grouped)
         return "scan", f"{heads}, {self.key_heads} key heads, scale {self.scale:g}{rule}"
 
 
@@ -281,6 +402,11 @@ class Concat(Value):
 
     def describe(self) -> tuple[str, str]:
         return "concat", f"{self.heads} heads" if self.heads > 1 else ""
+
+
+@node
+class Repeat(Value):
+    """The input, over and over."""
 
 
 @node
@@ -312,6 +438,11 @@ class Divide(Pairwise):
 
 
 @node
+class Greater(Pairwise):
+    """1 or 0. NaN is neither greater nor less than anything."""
+
+
+@node
 class Scale(Value):
     factor: float
 
@@ -337,7 +468,7 @@ class Softmax(Value):
 
 @node
 class Sum(Value):
-    """One wide: the sum of the row."""
+    """The sum of each of `width` equal runs of the row."""
 
     def describe(self) -> tuple[str, str]:
         return "total", ""
@@ -347,11 +478,20 @@ class Sum(Value):
 class TopK(Value):
     """The columns of the `width` largest scores, as floats: best first, ties to the lower one.
 
-    NaN ranks as minus infinity, so the indices are always distinct and within the row.
+    NaN ranks as minus infinity, so the indices are always distinct and within the row. With
+    `groups`, the row is that many equal runs, and each in turn gives an equal share of the indices.
     """
 
+    groups: int | None = None
+
     def describe(self) -> tuple[str, str]:
-        return "top_k", f"{self.width} of {self.inputs[0].width}"
+        groups = f", in {self.groups} groups" if self.groups else ""
+        return "top_k", f"{self.width} of {self.inputs[0].width}{groups}"
+
+
+@node
+class Mask(Value):
+    """1 in the columns that the input, a TopK over as many, names; 0 in the others."""
 
 
 @node

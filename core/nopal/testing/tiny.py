@@ -10,7 +10,7 @@ import gguf
 import numpy as np
 from gguf import GGMLQuantizationType, GGUFValueType, TokenType
 
-from nopal.graph.ops import MAX_TAPS
+from nopal.graph.mixing import MAX_TAPS
 
 _WORDS = "▁the ▁a ▁is ▁my ▁name ▁Hi ▁Hello ▁world ▁user ▁assistant user assistant system ing ed"
 
