@@ -6,6 +6,7 @@ import re
 import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
@@ -18,7 +19,7 @@ class AlreadyExistsError(ModelError):
 
 
 @contextmanager
-def writing(path: Path, *, replace: bool) -> Iterator[BinaryIO]:
+def writing(path: Path, *, replace: bool, mode: int = 0o666) -> Iterator[BinaryIO]:
     """Open a hidden draft, and move it into place if the block succeeds. Writers take turns.
 
     The drafts that killed writers left in that folder are removed, whatever they were for.
@@ -30,7 +31,7 @@ def writing(path: Path, *, replace: bool) -> Iterator[BinaryIO]:
         remove_abandoned(path.parent)
         with _turn(path.parent, stem, wait=True):
             check_writable(path, replace=replace)
-            with draft.open("x+b") as file:
+            with open(draft, "x+b", opener=partial(os.open, mode=mode)) as file:
                 yield file
                 file.flush()
                 os.fsync(file.fileno())
