@@ -3,10 +3,10 @@
 from collections.abc import Generator
 
 from nopal.plugin import Architecture, Layer, ModelFile, Value, hookimpl, ops
-from nopal_lfm2_family.chat import chat_template
+from nopal_lfm2_family.chat import *  # noqa: F403 (its hooks)
 from nopal_lfm2_family.checkpoints import adapter_layout, convert
 
-__all__ = ["adapter_layout", "chat_template", "convert"]
+__all__ = ["adapter_layout", "convert"]
 
 QKV = tuple[Value, Value, Value]
 

@@ -6,10 +6,10 @@ from collections.abc import Generator
 from nopal.plugin import Architecture, Config, Layer, ModelFile, Scope, Value, hookimpl, ops
 from nopal_qwen_family import hybrid
 from nopal_qwen_family.aliases import ALIASES
-from nopal_qwen_family.chat import chat_template
+from nopal_qwen_family.chat import *  # noqa: F403 (its hooks)
 from nopal_qwen_family.checkpoints import adapter_layout, convert
 
-__all__ = ["adapter_layout", "chat_template", "convert"]
+__all__ = ["adapter_layout", "convert"]
 
 QKV = tuple[Value, Value, Value]
 HYBRIDS = ("qwen35", "qwen35moe")
