@@ -1,13 +1,7 @@
 /* Run a program's ops in order. Each kind of op is in ops/. */
+#include "ops/kinds.h"
 #include "ops/stage.h"
 #include "system.h"
-
-#define KINDS(X)                                                                                         \
-    X(EMBED, embed) X(CONSTANT, constant) X(POSITION, position) X(LINEAR, linear) X(NORM, norm)          \
-    X(ANGLES, angles) X(ROTATE, rotate) X(ATTEND, attend) X(CONV, conv) X(SCAN, scan) X(GATHER, gather)  \
-    X(SLICE, slice) X(CONCAT, concat) X(ACTIVATE, activate) X(ADD, add) X(MUL, mul) X(DIVIDE, divide)    \
-    X(SCALE, scale) X(CLAMP, clamp) X(SOFTMAX, softmax) X(SUM, sum) X(TOP_K, top_k) X(TAKE, take)        \
-    X(WEIGHTED_SUM, weighted_sum) X(AFTER, after) X(CUSTOM, custom)
 
 #define DECLARE(KIND, name) extern const np_op_kind np_##name##_op;
 KINDS(DECLARE)

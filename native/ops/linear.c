@@ -75,6 +75,7 @@ typedef struct {
 static void add_bias_and_adapters(const plan *p, np_group items, part done) {
     const np_matrix *matrix = &p->op->matrices[done.matrix];
     int row = done.panel * NP_PANEL, rows = np_min(NP_PANEL, matrix->rows - row);
+    if (matrix->scales) p->stage->kernels->axpby(matrix->scales[items.expert], done.tile, 0, NULL, done.tile, items.count * NP_PANEL);
     if (matrix->bias)
         p->stage->kernels->add_bias(matrix->bias + (size_t)items.expert * (size_t)matrix->rows + row, rows, items.count, done.tile);
     if (p->narrow) np_lora_up(p->stage, done.matrix, done.panel, items.first, items.count, p->narrow, done.tile);

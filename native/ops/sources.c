@@ -1,14 +1,13 @@
 /* The ops that a graph starts from. */
 #include <string.h>
 
-#include "ops/stage.h"
+#include "ops/tables.h"
 
 static void embed(const np_row *r) {
     const np_matrix *table = &r->op->embed;
     int id = r->stage->step->ids[r->stage->places[r->index].token];
     if (r->op->in[0].width) id = *r->x >= (float)table->rows ? table->rows - 1 : *r->x > 0 ? (int)*r->x : 0;
-    const uint8_t *panel = table->panels + (size_t)(id / NP_PANEL) * np_panel_bytes(table->type, r->width);
-    r->kernels->read_row(table->type, panel, id % NP_PANEL, r->width, r->out);
+    np_table_row(r->kernels, table, id, r->width, r->out);
 }
 
 static void constant(const np_row *r) { memcpy(r->out, r->op->constant, sizeof(float) * (size_t)r->width); }

@@ -71,7 +71,12 @@ static inline uint8_t *np_scratch(const np_stage *stage, int thread) {
 }
 
 static inline void np_normalize(const np_kernels *kernels, const np_norm *norm, const float *x, float *out, int width) {
-    for (int at = 0; at < width; at += norm->size) kernels->norm(norm, x + at, out + at);
+    np_norm run = *norm;
+    for (int at = 0; at < width; at += run.size) {
+        kernels->norm(&run, x + at, out + at);
+        if (run.separate && run.weight) run.weight += run.size;
+        if (run.separate && run.bias) run.bias += run.size;
+    }
 }
 
 /* Rotate one head by a row of angles, if there are any, and copy the values past them. */
