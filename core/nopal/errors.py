@@ -25,11 +25,12 @@ class ContextError(InputError):
         self.needed = needed
         self.context = context
         self.what = "the input"
+        self.advice = "shorten the input or load the model with a larger context"
 
     def __str__(self) -> str:
         return (
             f"{self.what} needs {self.needed} tokens of context, but the context holds "
-            f"{self.context}; shorten the input or load the model with a larger context"
+            f"{self.context}; {self.advice}"
         )
 
 

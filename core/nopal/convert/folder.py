@@ -14,6 +14,8 @@ K_MIXES = ("Q6_K", "Q5_K_M", "Q4_K_M")
 TYPES = ("F16", "BF16", "Q8_0", *K_MIXES, "Q4_0")
 SNR_FLOOR = 20.0  # dB
 INDEX = "model.safetensors.index.json"
+DENSE_WEIGHTS = "model.safetensors"
+TEMPLATES = "additional_chat_templates"
 SETTINGS = (
     "config.json",
     "generation_config.json",
@@ -27,6 +29,7 @@ SETTINGS = (
     "vocab.txt",
     "modules.json",
     "sentence_bert_config.json",
+    "config_sentence_transformers.json",
     INDEX,
 )
 LFS_POINTER = "version https://git-lfs"
@@ -71,6 +74,12 @@ def read_modules(folder: Path) -> list[tuple[str, str]]:
     return modules
 
 
+def module_files(folder: Path) -> list[str]:
+    """What the modules after the model may keep in their sub-folders."""
+    places = [place for kind, place in read_modules(folder) if kind != "Transformer" and place]
+    return [f"{place}/{name}" for place in places for name in ("config.json", DENSE_WEIGHTS)]
+
+
 def file_names(folder: Path) -> list[str]:
     try:
         return sorted(path.name for path in folder.iterdir() if path.is_file())
@@ -104,8 +113,9 @@ def source_files(folder: Path) -> list[Path]:
     weights = weight_names(folder, names) if "config.json" in names else []
     if not weights:
         raise ModelError(f"{folder} is a folder {lack(names)}")
-    pooling = [f"{path}/config.json" for kind, path in read_modules(folder) if kind == "Pooling"]
-    return [folder / name for name in (*(n for n in SETTINGS if n in names), *pooling, *weights)]
+    inner = [name for name in module_files(folder) if (folder / name).exists()]
+    inner += sorted(f"{TEMPLATES}/{path.name}" for path in folder.glob(f"{TEMPLATES}/*.jinja"))
+    return [folder / name for name in (*(n for n in SETTINGS if n in names), *inner, *weights)]
 
 
 def lack(names: Collection[str]) -> str:

@@ -11,14 +11,16 @@ from gguf import GGMLQuantizationType as Type
 from numpy.typing import NDArray
 
 from nopal.convert.dimensions import model_metadata
+from nopal.convert.embedder import rerank_template
 from nopal.convert.generation import sampling_metadata
-from nopal.convert.names import EMBEDDING
+from nopal.convert.names import EMBEDDING, OUTPUT
 from nopal.convert.native import widen
 from nopal.convert.plan import Plan
-from nopal.convert.recipe import CHUNK_VALUES
+from nopal.convert.recipe import CHUNK_VALUES, Recipe
 from nopal.convert.vocabulary import tokenizer_metadata
 from nopal.errors import ModelError
 from nopal.files import ModelFile, Tensor
+from nopal.hooks.conversion import Part
 
 _FINE_ENOUGH = (Type.F32, Type.F16, Type.BF16, Type.Q8_0)
 
@@ -46,9 +48,23 @@ def checkpoint_source(plan: Plan, name: str, pre_tokenizer: str | None) -> Sourc
     tensors = {key: vector(values) for key, values in plan.conversion.vectors.items()}
     for key, step in plan.steps.items():
         tensors[key] = Values(step.shape, step.chunks, Type.MXFP4 if step.source.pair else None)
+    if embedder := plan.embedder:
+        for key, weight in embedder.weights.items():
+            tensors[key] = Values(weight.shape, Recipe(Part(key), weight).chunks)
+        if embedder.answers:
+            output = plan.steps.get(OUTPUT, plan.steps[EMBEDDING])
+            tensors["cls.output.weight"] = _rows(output, embedder.answers)
+            tensors.pop(OUTPUT, None)
     files = {weight.path for step in plan.steps.values() for weight in (step.source, *step.stack)}
     size = sum(path.stat().st_size for path in files)
     return Source(_metadata(plan, name, pre_tokenizer), tensors, size)
+
+
+def _rows(step: Recipe, ids: Sequence[int]) -> Values:
+    if not all(0 <= id < step.shape[0] for id in ids):
+        raise ModelError(f"{step.source.path}: the reranker's tokens {ids} are not in its output")
+    rows = [replace(step, part=Part(step.part.name, rows=slice(id, id + 1))) for id in ids]
+    return Values((len(ids), step.shape[1]), lambda: [np.vstack([next(r.chunks()) for r in rows])])
 
 
 def gguf_source(file: ModelFile) -> Source:
@@ -102,7 +118,9 @@ def _metadata(plan: Plan, name: str, pre_tokenizer: str | None) -> dict[str, Any
         **conversion.metadata,
     }
     if embedder := plan.embedder:
-        keys["{arch}.pooling_type"] = embedder.pooling_type
+        keys |= embedder.metadata
+        if embedder.answers:
+            keys["tokenizer.chat_template.rerank"] = rerank_template(checkpoint.folder, keys)
         if embedder.length:
             keys["{arch}.context_length"] = min(keys["{arch}.context_length"], embedder.length)
     keys = {key.replace("{arch}", conversion.architecture): value for key, value in keys.items()}

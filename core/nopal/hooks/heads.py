@@ -1,16 +1,21 @@
 """What follows pooling: an embedder's dense layers, or a reranker's score."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Literal, get_args
 
+import numpy as np
+
 from nopal.errors import ModelError, PluginError
-from nopal.graph import ops
-from nopal.graph.values import Value
+from nopal.graph import ops, values
+from nopal.graph.interpreter import evaluate
+from nopal.graph.values import Floats, Value
 from nopal.hooks.scopes import Scope
 from nopal.hooks.specs import hookimpl
 
 Pooling = Literal["mean", "cls", "last"]
 POOLINGS: tuple[Pooling, ...] = get_args(Pooling)  # GGUF numbers them from 1
+RANK = 4  # the pooling_type of a reranker
 FIRST_DENSE = 2  # sentence-transformers' modules 0 and 1 are the model and its pooling
 
 
@@ -47,7 +52,59 @@ def embedding_head(x: Value, model: Scope) -> Value:
         elif function != "identity":
             raise ModelError(f"{model.file.path}: dense_{number} has the activation {function!r}")
         number += 1
-    declared = model.file.get(f"{{arch}}.dense_{number}_feat_in", int, 0)
-    if declared:
+    count = model.file.get("embedding.dense_layers", int, 0)
+    if number < FIRST_DENSE + count or model.file.get(f"{{arch}}.dense_{number}_feat_in", int, 0):
         raise ModelError(f"{model.file.path} declares the layer dense_{number}, but lacks it")
     return x
+
+
+@hookimpl
+def reranker(x: Value, model: Scope) -> Reranker | None:
+    """A decoder that answers yes or no. `cls.output` holds those rows of its output, or one."""
+    if model.config.encoder or not model.has("cls.output"):
+        return None
+    both = model.linear(x, "cls.output")
+    if both.width > 2:
+        raise ModelError(f"{model.file.path} is a classifier of {both.width} labels, no reranker")
+    if both.width == 1:
+        return Reranker(both, "last")
+    yes, no = ops.split(both, [1, 1])
+    return Reranker(ops.add(yes, ops.scale(no, -1)), "last")
+
+
+@values.node
+class Pooled(Value):
+    """A text's pooled hidden state: one row for the text, not for each token."""
+
+
+class Head:
+    """Runs the ops from `Pooled` to `output` in numpy. Beside a text's layers they cost little."""
+
+    def __init__(self, output: Value) -> None:
+        self.width = output.width
+        self._order = values.ordered([output])
+        for value in self._order:
+            is_source = not value.inputs and not isinstance(value, Pooled | values.Constant)
+            if is_source or value.mixes_tokens or isinstance(value, values.Rotate):
+                raise PluginError(
+                    f"what follows pooling sees no tokens, so it cannot use {value.describe()[0]}"
+                )
+
+    @cached_property
+    def _matrices(self) -> dict[Value, tuple[Floats, Floats | int]]:
+        plain = (v for v in self._order if isinstance(v, values.Linear) and not v.chosen)
+        return {v: (v.weight.array(), v.bias.array() if v.bias else 0) for v in plain}
+
+    def __call__(self, pooled: Floats) -> Floats:
+        rows: dict[Value, Floats] = {}
+        for value in self._order:
+            inputs = [rows[source] for source in value.inputs]
+            if isinstance(value, Pooled):
+                result = pooled
+            elif value in self._matrices:  # a matrix product's bits would depend on the batch
+                weight, bias = self._matrices[value]
+                result = np.vecdot(inputs[0][:, None], weight) + bias
+            else:
+                result = evaluate(value, inputs, range(len(pooled)))
+            rows[value] = np.ascontiguousarray(result, np.float32)
+        return rows[self._order[-1]]

@@ -1,17 +1,16 @@
 """Ask the hooks for a model's whole graph."""
 
 from collections.abc import Mapping, Set
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from nopal.errors import ModelError
 from nopal.files import ModelFile
 from nopal.graph import values
 from nopal.graph.config import Config
 from nopal.graph.values import Value
+from nopal.hooks.heads import POOLINGS, RANK, Head, Pooled, Reranker
 from nopal.hooks.manager import Hooks
 from nopal.hooks.scopes import Build, Layer, Scope, Stage
-
-_POOLINGS = {1: "mean", 2: "cls", 3: "last"}
 
 
 @dataclass(frozen=True)
@@ -20,7 +19,8 @@ class Network:
 
     `used` holds the rows that the hooks asked for, of each tensor that they did not ignore.
     An encoder's `logits` are its hidden states. `pooling` is "mean", "cls" or "last" if the file
-    says how a text's hidden states become one vector.
+    says how a text's hidden states become one vector, or "rank" for a reranker. `head` makes that
+    vector an embedding, or the `reranker`'s logit.
     """
 
     config: Config
@@ -28,6 +28,8 @@ class Network:
     stages: Mapping[Stage, Value]
     used: Mapping[str, Set[range]] = field(default_factory=dict)
     pooling: str | None = None
+    head: Head | None = None
+    reranker: Reranker | None = None
 
     @property
     def encoder(self) -> bool:
@@ -56,10 +58,13 @@ def build_network(file: ModelFile, hooks: Hooks) -> Network:
         layer = Layer(build, index)
         x = layer._answer("block", x=x, layer=layer)
     logits = model._answer("logits", x=x, model=model)
+    network = _with_head(Network(config, logits, build.stages), model, hooks)
     _check_all_used(build, hooks)
     for value in values.ordered([logits]):
         if isinstance(value, values.Attend) and not (value.causal or config.encoder):
             raise ModelError("attention with causal=False needs a Config with encoder=True")
+        if isinstance(value, values.After) and not config.encoder:
+            raise ModelError("the op after needs a Config with encoder=True")
         if (
             isinstance(value, values.Embed)
             and not value.inputs
@@ -70,8 +75,20 @@ def build_network(file: ModelFile, hooks: Hooks) -> Network:
                 f"vocabulary has {config.vocab} tokens"
             )
     used = {name: rows for name, rows in build.used.items() if name not in build.ignored}
-    pooling = _POOLINGS.get(file.get("{arch}.pooling_type", int, 0))
-    return Network(config, logits, build.stages, used, pooling)
+    return replace(network, used=used)
+
+
+def _with_head(network: Network, model: Scope, hooks: Hooks) -> Network:
+    x, number = Pooled((), network.hidden.width), model.file.get("{arch}.pooling_type", int, 0)
+    if reranker := hooks.call("reranker", x=x, model=model):
+        return replace(network, pooling="rank", head=Head(reranker.logit), reranker=reranker)
+    if number == RANK:
+        raise ModelError(
+            f"{model.file.path} says that it is a reranker, but has no head that its plugin knows, "
+            "such as cls.output. Use the repo of its safetensors, which Nopal converts"
+        )
+    head = Head(hooks.call("embedding_head", x=x, model=model))
+    return replace(network, pooling=dict(enumerate(POOLINGS, 1)).get(number), head=head)
 
 
 def _check_all_used(build: Build, hooks: Hooks) -> None:

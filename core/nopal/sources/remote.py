@@ -1,11 +1,20 @@
 """Fetch what a name needs from a repo, and make it ready to run."""
 
+import re
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
-from nopal.convert.folder import SETTINGS, TYPES, Progress, lack, read_modules, weight_names
+from nopal.convert.folder import (
+    SETTINGS,
+    TEMPLATES,
+    TYPES,
+    Progress,
+    lack,
+    module_files,
+    weight_names,
+)
 from nopal.errors import ModelError
 from nopal.imports import importing
 from nopal.sources import cache, choice, hub
@@ -96,9 +105,9 @@ def _checkpoint(snapshot: Snapshot, progress: Progress | None, arch: object) -> 
     for file in SETTINGS:
         if file in files:
             snapshot.fetch(file, progress if file == "tokenizer.json" else None)
-    for _, place in read_modules(snapshot.folder):  # of sentence-transformers, such as 1_Pooling
-        if (file := f"{place}/config.json") in files:
-            snapshot.fetch(file, None)
+    templates = [file for file in files if re.fullmatch(rf"{TEMPLATES}/[^/]+\.jinja", file)]
+    for file in sorted(files.intersection([*module_files(snapshot.folder), *templates])):
+        snapshot.fetch(file, None)
     weights = weight_names(snapshot.folder, files)
     if not weights:
         raise ModelError(f"{snapshot.repo} is a repo {lack(files)}")

@@ -87,6 +87,7 @@ _TABLE = {
     "gpt-2 phi-2 mpt olmo jais trillion gigachat mellum exaone4 a.x-4.0 granite-docling": (
         PreTokenizer(_GPT2)
     ),
+    "modern-bert": PreTokenizer(_GPT2, normalize="NFC"),
     "smollm starcoder refact command-r codeshell exaone minerva-7b": PreTokenizer(_DIGIT, _GPT2),
     "falcon": PreTokenizer(r"[\p{P}$+<=>^~|`]+", _GPT2, "[0-9][0-9][0-9]"),
     "bloom poro-chat gpt3-finnish": PreTokenizer(_BLOOM),

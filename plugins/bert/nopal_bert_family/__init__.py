@@ -1,8 +1,22 @@
-"""BERT encoders, whose norms follow each residual. Nomic's have RoPE and a gated FFN."""
+"""BERT encoders, whose norms follow each residual. Nomic's have RoPE and a gated FFN.
+
+ModernBERT is in `modern`.
+"""
 
 from dataclasses import replace
 
-from nopal.plugin import Architecture, Config, Layer, ModelFile, Scope, Value, hookimpl, ops
+from nopal.plugin import (
+    Architecture,
+    Config,
+    Layer,
+    ModelError,
+    ModelFile,
+    Reranker,
+    Scope,
+    Value,
+    hookimpl,
+    ops,
+)
 from nopal_bert_family.checkpoints import adapter_layout, convert
 
 __all__ = ["adapter_layout", "convert"]
@@ -16,9 +30,10 @@ def architecture() -> Architecture:
         "all-minilm:33m": "sentence-transformers/all-MiniLM-L12-v2",
         "bge-large": "BAAI/bge-large-en-v1.5",
         "mxbai-embed-large": "mixedbread-ai/mxbai-embed-large-v1",
+        "ms-marco-minilm": "cross-encoder/ms-marco-MiniLM-L6-v2",
         "nomic-embed-text": "nomic-ai/nomic-embed-text-v1.5-GGUF:F16",
     }
-    return Architecture("bert", "BERT and Nomic BERT, for embeddings", aliases=aliases)
+    return Architecture("bert", "BERT and Nomic BERT, to embed and rerank", aliases=aliases)
 
 
 @hookimpl
@@ -39,9 +54,14 @@ def load_config(file: ModelFile) -> Config:
 def embed(model: Scope) -> Value:
     c = model.config
     x = ops.embed(model.tensor("embedding", (c.vocab, c.hidden)))
-    if model.has("token_types"):  # a text is all of the first type
+    if model.has("token_types"):
         types = model.tensor("token_types")
-        x = ops.add(x, types.rows(0, 1) if len(types.shape) == 2 else types)
+        if len(types.shape) == 2 and model.has("cls.output"):  # a document is of the second type
+            end = model.file.get("tokenizer.ggml.eos_token_id", int, None)
+            separator = model.file.get("tokenizer.ggml.seperator_token_id", int, end or 0)
+            x = ops.add(x, ops.embed(types, ops.after(separator)))
+        else:
+            x = ops.add(x, types.rows(0, 1) if len(types.shape) == 2 else types)
     if model.file.architecture == "bert":
         x = ops.add(x, ops.embed(model.tensor("position_embd"), ops.position()))
     return model.layer_norm(x, "token_embd_norm")
@@ -66,3 +86,16 @@ def feed_forward(x: Value, layer: Layer) -> Value | None:
 def block(x: Value, layer: Layer) -> Value:
     x = layer.layer_norm(ops.add(x, layer.attention(x)), "blk.{layer}.attn_output_norm")
     return layer.layer_norm(ops.add(x, layer.feed_forward(x)), "blk.{layer}.layer_output_norm")
+
+
+@hookimpl
+def reranker(x: Value, model: Scope) -> Reranker | None:
+    if not model.has("cls.output"):
+        return None
+    if not model.has("cls"):
+        raise ModelError(
+            f"{model.file.path} lacks cls.weight, the pooler that llama.cpp's converter leaves "
+            "out, so its scores would be wrong. Use the repo of its safetensors instead"
+        )
+    pooled = ops.activate(model.linear(x, "cls"), "tanh")
+    return Reranker(model.linear(pooled, "cls.output", 1), "cls")

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from nopal.plugin import ModelFile, hookimpl
+from nopal.plugin import ModelError, ModelFile, hookimpl
 from nopal.plugin.convert import Checkpoint, Conversion, layer_names
 
 _BERT = {
@@ -45,6 +45,7 @@ NAMES = {
     for name, target in (_MODULES | _FIRST_SPELLING).items()
 }
 IGNORED = ("*pooler.*", "cls.*", "*embeddings.position_ids", "*rotary_emb.inv_freq")
+RERANKER = {"bert.pooler.dense": "cls", "classifier": "cls.output"}
 # Nomic's own configs spell the sizes as GPT-2's do.
 NOMIC_KEYS = {
     "n_embd": "hidden_size",
@@ -71,6 +72,16 @@ NOMIC_SETTINGS = {
 }
 
 
+def is_reranker(checkpoint: Checkpoint) -> bool:
+    if not any("ForSequenceClass" in str(a) for a in checkpoint.get("architectures", list, [])):
+        return False
+    if (
+        count := len(checkpoint.get("id2label", dict, {})) or checkpoint.get("num_labels", int, 2)
+    ) > 1:
+        raise ModelError(f"{checkpoint.folder} is a classifier of {count} labels; a reranker has 1")
+    return True
+
+
 @hookimpl
 def convert(checkpoint: Checkpoint) -> Conversion | None:
     keys: dict[str, Any] = {"{arch}.attention.causal": False}
@@ -90,11 +101,12 @@ def convert(checkpoint: Checkpoint) -> Conversion | None:
         return None
     keys["{arch}.attention.layer_norm_epsilon"] = checkpoint.get("layer_norm_eps", float, 1e-12)
     keys["tokenizer.ggml.token_type_count"] = checkpoint.get("type_vocab_size", int, 2)
+    ranks = is_reranker(checkpoint)
     return Conversion(
         checkpoint.model_type.replace("_", "-"),
-        names=NAMES,
+        names=NAMES | RERANKER if ranks else NAMES,
         metadata=keys,
-        ignored=IGNORED,
+        ignored=IGNORED[1:] if ranks else IGNORED,
         config={**checkpoint.config, "tie_word_embeddings": True},  # it needs no head
     )
 
