@@ -1,4 +1,5 @@
 /* Run a program's ops in order. Each kind of op is in ops/. */
+#include "load.h"
 #include "ops/kinds.h"
 #include "ops/stage.h"
 #include "system.h"
@@ -65,6 +66,7 @@ size_t np_slot_start(const np_program *program, const np_step *step, const np_sl
 void np_run(const np_program *program, np_step *step, np_pool *pool, double seconds) {
     np_place *places = (np_place *)(step->workspace + values_bytes(program, step));
     double start = np_seconds(), now = start;
+    np_busy_until(start + seconds + 1);
     if (step->next == 0) fill_places(step, places);
     for (; step->next < program->op_count && now - start <= seconds; step->next++) {
         np_stage stage = stage_of(program, step, step->next);
@@ -75,7 +77,7 @@ void np_run(const np_program *program, np_step *step, np_pool *pool, double seco
         stage.scratch = stage.shared + needs.shared;
         stage.scratch_stride = needs.each_thread;
 
-        if (stage.op->kind == NP_CUSTOM && !stage.op->custom.function && stage.rows) return;
+        if (stage.op->kind == NP_CUSTOM && !stage.op->custom.function && stage.rows) break;
         if (kinds[stage.op->kind]->run)
             kinds[stage.op->kind]->run(&stage);
         else
@@ -85,4 +87,5 @@ void np_run(const np_program *program, np_step *step, np_pool *pool, double seco
         now = np_seconds();
         if (step->seconds) step->seconds[step->next] += now - before;
     }
+    np_busy_until(now + 5e-3); /* the next step may follow at once */
 }

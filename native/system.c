@@ -1,6 +1,8 @@
 #define _GNU_SOURCE
 #include "system.h"
 
+#include <errno.h>
+#include <fcntl.h>
 #include <sys/mman.h>
 #include <time.h>
 #include <unistd.h>
@@ -11,6 +13,32 @@ double np_seconds(void) {
     struct timespec now;
     clock_gettime(CLOCK_MONOTONIC, &now);
     return (double)now.tv_sec + 1e-9 * (double)now.tv_nsec;
+}
+
+void np_sleep(double seconds) {
+    nanosleep(&(struct timespec){(time_t)seconds, (long)((seconds - (double)(time_t)seconds) * 1e9)}, NULL);
+}
+
+int np_read_file(int file, int64_t offset, uint8_t *to, size_t bytes) {
+    for (size_t done = 0; done < bytes;) {
+        ssize_t count = pread(file, to + done, bytes - done, (off_t)(offset + (int64_t)done));
+        if (count == 0) return NP_CUT_SHORT;
+        if (count < 0 && errno != EINTR) return errno;
+        if (count > 0) done += (size_t)count;
+    }
+    return 0;
+}
+
+void np_read_ahead(int file, int64_t offset, size_t bytes) {
+    enum { PIECE = 256 << 10 }; /* Linux ignores the part of a hint that is past one request to the disk */
+    for (size_t done = 0; done < bytes; done += PIECE) {
+        int size = bytes - done < PIECE ? (int)(bytes - done) : PIECE;
+#ifdef __APPLE__
+        fcntl(file, F_RDADVISE, &(struct radvisory){(off_t)(offset + (int64_t)done), size});
+#else
+        posix_fadvise(file, (off_t)(offset + (int64_t)done), size, POSIX_FADV_WILLNEED);
+#endif
+    }
 }
 
 static size_t round_to(size_t bytes, size_t unit) { return (bytes + unit - 1) / unit * unit; }
@@ -31,7 +59,7 @@ void *np_allocate(size_t bytes) {
     return start + page + body - round_to(bytes, 64);
 }
 
-void np_release(void *memory, size_t bytes) {
+void np_release(size_t bytes, void *memory) {
     size_t page = (size_t)sysconf(_SC_PAGESIZE), body = round_to(bytes, page);
     munmap((uint8_t *)memory + round_to(bytes, 64) - body - page, body + 2 * page);
 }

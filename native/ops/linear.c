@@ -1,4 +1,5 @@
 /* The LINEAR stage: normalize and quantize each row, then multiply panel by panel. */
+#include "load.h"
 #include "ops/experts.h"
 #include "ops/lora.h"
 
@@ -40,10 +41,24 @@ static size_t input_bytes(const plan *p, int matrix) {
 /* A panel's products with a group's items. No row chooses an expert twice. */
 static size_t tile_floats(const np_stage *stage) { return NP_PANEL * (size_t)(stage->rows + NP_TILE_TOKENS); }
 
+/* A thread's scratch is [the kernel's][tiles][a panel from the file]. */
+static size_t panel_start(const np_stage *stage) {
+    return np_aligned(NP_MULTIPLY_SCRATCH + sizeof(float) * NP_STREAMS * tile_floats(stage));
+}
+
+static size_t panel_scratch(const np_linear *op) {
+    size_t most = 0;
+    for (int m = 0; m < op->count; m++) {
+        const np_weight *weight = op->matrices[m].weight;
+        if (!np_in_memory(weight) && np_weight_scratch(weight) > most) most = np_weight_scratch(weight);
+    }
+    return most;
+}
+
 static np_needs needs(const np_stage *stage) {
     plan p = plan_of(stage);
     size_t normalized = sizeof(float) * (size_t)p.columns;
-    size_t multiplying = NP_MULTIPLY_SCRATCH + sizeof(float) * NP_STREAMS * tile_floats(stage);
+    size_t multiplying = panel_start(stage) + panel_scratch(p.op);
     size_t grouping = sizeof(int) * (size_t)p.items + sizeof(np_group) * (size_t)p.op->experts;
     np_needs total = {p.op->experts ? grouping : np_lora_bytes(stage), normalized > multiplying ? normalized : multiplying};
     for (int m = 0; m < p.op->count; m++) total.shared += input_bytes(&p, m);
@@ -64,6 +79,12 @@ static void prepare_item(const void *context, int index, int thread) {
     for (int m = 0; m < p->op->count; m++)
         if (first_of_type(p->op, m) == m) stage->kernels->prepare(&p->inputs[m], index, x);
     if (p->narrow) np_lora_down(stage, item, x, p->narrow);
+}
+
+static void expect_matrix(const void *context, int index, int thread) {
+    const plan *p = context;
+    np_group items = p->groups[index / p->op->count];
+    (void)thread, np_expect(p->op->matrices[index % p->op->count].weight, items.expert, items.count);
 }
 
 /* A panel of a matrix, and its products with a job's items. */
@@ -108,22 +129,20 @@ static void multiply_job(const void *context, int index, int thread) {
 
     uint8_t *scratch = np_scratch(stage, thread);
     part parts[NP_STREAMS];
-    const uint8_t *panels[NP_STREAMS];
     int count = 0;
     for (int matrix = m; matrix <= m + is_gated(p->op); matrix++) {
         const np_matrix *from = &p->op->matrices[matrix];
-        for (int panel = job; panel < panels_of(from); panel += p->jobs[m], count++) {
-            size_t place = (size_t)items.expert * (size_t)panels_of(from) + (size_t)panel;
+        for (int panel = job; panel < panels_of(from); panel += p->jobs[m], count++)
             parts[count] = (part){matrix, panel, (float *)(scratch + NP_MULTIPLY_SCRATCH) + (size_t)count * tile_floats(stage)};
-            panels[count] = from->panels + place * np_panel_bytes(from->type, p->columns);
-        }
     }
     int results = is_gated(p->op) ? count / 2 : count;
     int together = first_of_type(p->op, parts[count - 1].matrix) == first_of_type(p->op, m) ? count : results;
-    np_product product = {.reading = p->reading, .first = items.first, .count = items.count, .stride = tile_floats(stage)};
+    const uint8_t *panels[NP_STREAMS];
+    np_product product = {.panels = panels, .reading = p->reading, .first = items.first, .count = items.count, .stride = tile_floats(stage)};
     product.reading.streams = np_min(together, p->reading.streams);
     for (int i = 0; i < count; i += product.reading.streams) {
-        product.panels = panels + i;
+        for (int s = 0; s < product.reading.streams; s++)
+            panels[s] = np_panel(p->op->matrices[parts[i + s].matrix].weight, items.expert, parts[i + s].panel, scratch + panel_start(stage));
         product.input = &p->inputs[parts[i].matrix];
         product.out = parts[i].tile;
         stage->kernels->multiply(&product, scratch);
@@ -168,10 +187,12 @@ static void run(const np_stage *stage) {
     /* Several jobs for each thread, but enough items in each to repay its unpacking. */
     int wanted = 4 * np_pool_threads(stage->pool), typical = p.items / groups;
     p.reading = p.op->readings[typical > 1];
-    if (typical > NP_FEW) p.reading.streams = 1;
+    bool from_file = panel_scratch(p.op) > 0; /* a thread has room for one such panel */
+    if (typical > NP_FEW || from_file) p.reading.streams = 1;
     int each = np_max(1, p.reading.streams / (1 + is_gated(p.op)));
     for (cut_into_jobs(&p, each); each > 1 && p.total * groups < wanted;) cut_into_jobs(&p, each /= 2);
     p.shares = p.order ? 1 : np_max(1, np_min(np_ceil_div(wanted, p.total), p.items / 32));
+    if (from_file) np_parallel(stage->pool, groups * p.op->count, expect_matrix, &p);
     np_parallel(stage->pool, p.items, prepare_item, &p);
     np_parallel(stage->pool, groups * p.total * p.shares, multiply_job, &p);
 }

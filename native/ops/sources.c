@@ -1,13 +1,20 @@
 /* The ops that a graph starts from. */
 #include <string.h>
 
-#include "ops/tables.h"
+#include "load.h"
+#include "ops/stage.h"
+
+static np_needs embed_needs(const np_stage *stage) {
+    const np_weight *table = stage->op->embed.weight;
+    return (np_needs){.each_thread = np_in_memory(table) ? 0 : np_weight_scratch(table)};
+}
 
 static void embed(const np_row *r) {
     const np_matrix *table = &r->op->embed;
     int id = r->stage->step->ids[r->stage->places[r->index].token];
     if (r->op->in[0].width) id = *r->x >= (float)table->rows ? table->rows - 1 : *r->x > 0 ? (int)*r->x : 0;
-    np_table_row(r->kernels, table, id, r->width, r->out);
+    np_read_row(r->kernels, table->weight, id, r->out, r->scratch);
+    if (table->scales) r->kernels->axpby(*table->scales, r->out, 0, NULL, r->out, r->width);
 }
 
 static void constant(const np_row *r) { memcpy(r->out, r->op->constant, sizeof(float) * (size_t)r->width); }
@@ -21,4 +28,5 @@ static void after(const np_row *r) {
 }
 
 const np_op_kind np_after_op = {.row = after};
-const np_op_kind np_embed_op = {.row = embed}, np_constant_op = {.row = constant}, np_position_op = {.row = position};
+const np_op_kind np_embed_op = {.needs = embed_needs, .row = embed};
+const np_op_kind np_constant_op = {.row = constant}, np_position_op = {.row = position};

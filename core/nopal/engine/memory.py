@@ -1,5 +1,7 @@
 """Memory for C, which goes back to the system as soon as it is released."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,10 +14,18 @@ from nopal.sizes import size_text
 
 _TOO_SMALL_TO_ASK = 4 << 20
 
+# Each gives bytes that are allocated and will be touched, which the system still counts as free.
+promises: list[Callable[[], int]] = []
+
+
+def available() -> int | None:
+    free = system.available_memory()
+    return None if free is None else max(0, free - sum(promised() for promised in promises))
+
 
 def require(size: int, purpose: str) -> None:
     """Refuse what the system would promise and then kill the process for using."""
-    if size > _TOO_SMALL_TO_ASK and (free := system.available_memory()) is not None and size > free:
+    if size > _TOO_SMALL_TO_ASK and (free := available()) is not None and size > free:
         raise refusal(size, free, purpose)
 
 
@@ -31,7 +41,8 @@ def allocate(size: int, purpose: str) -> Any:
     address = lib.np_allocate(size)
     if not address:
         raise OutOfMemoryError(f"{purpose} needs {size_text(size)}, which the system refused")
-    return ffi.gc(ffi.cast("uint8_t *", address), lambda memory: lib.np_release(memory, size))
+    # The finalizer runs no Python, in which a KeyboardInterrupt would be lost.
+    return ffi.gc(ffi.cast("uint8_t *", address), partial(lib.np_release, size))
 
 
 def as_array(memory: Any, size: int) -> NDArray[np.uint8]:

@@ -44,6 +44,18 @@ def available_memory(root: Path = ROOT) -> int | None:
     return min(free, default=None)
 
 
+def allocatable_memory(root: Path = ROOT) -> int | None:
+    """Bytes that `ulimit -d` and `ulimit -v` leave, whether or not they are touched."""
+    limits = _text(root / "proc/self/limits")
+    left = [
+        max(0, int(most) - 1024 * used)
+        for limit, field in (("data size", "VmData:"), ("address space", "VmSize:"))
+        for most in re.findall(rf"Max {limit} +(\d+)", limits)
+        for used in _field(root / "proc/self/status", field)
+    ]
+    return min(left, default=None)
+
+
 def apple_cores(sysctl: Callable[[str], int]) -> int:
     """Every level of cores but the efficient one. macOS 11 has no levels, and runs only on M1s."""
     levels = [f"hw.perflevel{level}" for level in range(sysctl("hw.nperflevels"))]

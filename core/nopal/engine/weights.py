@@ -1,125 +1,166 @@
-"""A model's weights in memory: one copy, with the matrices packed for the kernels."""
+"""A model's weights: its vectors, and its matrices as panels in memory or still in the file.
 
-import warnings
+A load waits for no matrix. Steps read what they miss, and packers fill the memory between steps.
+"""
+
+import os
+import threading
+import weakref
 import zlib
 from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
-from dataclasses import replace
-from math import prod
+from contextlib import contextmanager, suppress
 from typing import Any
 
-import numpy as np
-
-from nopal.engine.memory import allocate, require
-from nopal.engine.native import ffi, lib
-from nopal.errors import NopalError, NopalWarning, OutOfMemoryError
+from nopal.engine import expansion, memory, placement
+from nopal.engine.panels import Panels
+from nopal.engine.placement import packed_bytes as packed_bytes
+from nopal.errors import ModelError, NopalError, OutOfMemoryError
 from nopal.files import Tensor
-from nopal.files.types import F16
 from nopal.graph.values import Floats, Value
-from nopal.sizes import size_text
 
-_PIECE = 256 << 10  # bytes that are expanded at a time
-_STRETCH = 16 << 20  # bytes that one thread takes on, so that two never fault in the same page
-_MOST_READERS = 8
+_MOST_PACKERS = 8
+_GRANTS = (
+    8  # the steps over which experts get their memory, so that one prompt does not take it all
+)
 
-
-def kernel_type(tensor: Tensor) -> int:
-    """The type that a matrix is held in: its own, or F16 if that has no kernel."""
-    has_kernel = lib.np_panel_bytes(tensor.type, tensor.shape[-1])
-    return int(tensor.type if has_kernel else F16)
-
-
-def packed_bytes(tensor: Tensor) -> int:
-    """In a stack, each matrix starts a panel."""
-    *stack, rows, columns = tensor.shape
-    return int(
-        prod(stack) * -(-rows // lib.NP_PANEL) * lib.np_panel_bytes(kernel_type(tensor), columns)
-    )
+_loaded: list[weakref.ref["Weights"]] = []
 
 
 class Weights:
-    """Holds every tensor that the values use. After `reading`, the file is not needed."""
+    """Holds every tensor that the values use.
+
+    `nbytes` is the most memory that the matrices will take, and `from_disk` is how many more bytes
+    of them there is no room for.
+    """
 
     def __init__(self, graph: Iterable[Value]) -> None:
-        self._offsets: dict[Tensor, int] = {}
-        self.vectors: dict[Tensor, Floats] = {}
-        self.nbytes = 0
+        graph = list(graph)
+        self.vectors: dict[Tensor, Floats] = {t: t.array() for v in graph for t in v.vectors}
+        self._uses = placement.uses_of(graph)
+        self.numbers = {tensor: number for number, tensor in enumerate(self._uses)}
+        self._plan = plan = placement.place(self._uses, placement.room())
+        self._spare = plan.spare
+        self.nbytes = sum(map(packed_bytes, plan.held)) + plan.spare
+        self.from_disk = plan.from_disk
         self._checksum: int | None = None
-        for value in graph:
-            self.vectors |= {tensor: tensor.array() for tensor in value.vectors}
-            for tensor in value.matrices:
-                if tensor not in self._offsets:
-                    self._offsets[tensor] = self.nbytes
-                    self.nbytes += -(-packed_bytes(tensor) // 64) * 64
-        self.numbers = {tensor: number for number, tensor in enumerate(self._offsets)}
-        require(self.nbytes, purpose := "holding the weights")
-        self.memory = allocate(self.nbytes, purpose)
-
-    def panels(self, tensor: Tensor) -> Any:
-        return self.memory + self._offsets[tensor]
+        self._packers: list[threading.Thread] = []
+        self._panels: Panels | None = Panels(dict.fromkeys([*plan.held, *self._uses]))
+        self._panels.hold([(tensor, None) for tensor in plan.held])
+        _register(self)
 
     def matrix(self, tensor: Tensor) -> dict[str, Any]:
         """The fields of an np_matrix that describe its weights."""
-        return {
-            "panels": self.panels(tensor),
-            "type": kernel_type(tensor),
-            "rows": tensor.shape[-2],
-            "number": self.numbers[tensor],
-        }
+        weight = self._open().weights[tensor]
+        fields = {"type": weight.type, "rows": weight.rows, "number": self.numbers[tensor]}
+        return fields | {"weight": weight}
+
+    @contextmanager
+    def reading(self, threads: int) -> Iterator[None]:
+        """Start to fill the memory on other threads, which go on after the block."""
+        panels = self._open()
+        try:
+            if self.nbytes > placement.SMALL_MODEL:
+                self._start_packers(min(max(1, threads - 1), _MOST_PACKERS))
+            yield
+            with _short_of_memory():
+                for tensor in self._plan.held:
+                    if not placement.is_in_file(tensor):
+                        expansion.pack(tensor, panels.weights[tensor].places)
+                        panels.count_as_packed(tensor)
+                if not self._packers:
+                    panels.pack()
+            panels.check()
+        except BaseException:
+            self.close()
+            raise
+        expansion.warn(self._uses)
 
     def after_step(self) -> None:
-        """Call this before anything that a step has computed is used or published."""
+        """Call this before anything that a step has computed is used or published.
+
+        Raises ModelError if the step, or a packer before it, may have read other weights.
+        """
+        panels = self._open()
+        panels.check()
+        # Only now, since new memory is slow to touch and the first token should not wait for that.
+        panels.keep_from_now_on()
+        if self._spare:
+            self._hold_experts(panels)
+
+    def finish(self) -> None:
+        """Wait until all that has been given memory is in it."""
+        if (panels := self._panels) is not None and panels.unfilled():
+            panels.pack()
+            self._stop_packers(panels)
+            panels.check(clear=False)  # a failure may be that of a step, which must hear of it
 
     def checksum(self) -> int:
+        """Of the panels and the vectors, wherever they lie."""
         if self._checksum is None:
-            checksum = zlib.crc32(ffi.buffer(self.memory, self.nbytes))
+            panels, checksum = self._open(), 0
+            for tensor, use in self._uses.items():
+                if placement.is_large_table(tensor, use):  # reading it all could take minutes
+                    stamp = tensor._shard.size, tensor._shard.modified
+                    checksum = zlib.crc32(repr(stamp).encode(), checksum)
+                    continue
+                for piece in panels.contents(tensor):
+                    checksum = zlib.crc32(piece, checksum)
+                checksum = zlib.crc32(bytes(-packed_bytes(tensor) % 64), checksum)
             for vector in self.vectors.values():
                 checksum = zlib.crc32(vector.data, checksum)
+            panels.check()
             self._checksum = checksum
         return self._checksum
 
     def close(self) -> None:
-        ffi.release(self.memory)
+        """After the last step. The memory and the files go with the last thread that uses them."""
+        panels, self._panels = self._panels, None
+        if panels is not None:
+            self._stop_packers(panels)
 
-    @contextmanager
-    def reading(self, threads: int) -> Iterator[None]:
-        """Read and pack the matrices on other threads during the block, and wait at its end."""
-        work = [
-            (matrix, rows, self.panels(tensor) + number * packed_bytes(matrix))
-            for tensor in self._offsets
-            for number, matrix in enumerate(_matrices(tensor))
-            for rows in _cut(matrix, range(matrix.shape[0]), _STRETCH)
-        ]
-        readers = ThreadPoolExecutor(min(threads, _MOST_READERS), "nopal-load")
+    def _open(self) -> Panels:
+        if (panels := self._panels) is None:
+            raise NopalError("the model is closed")
+        return panels
+
+    def _start_packers(self, count: int) -> None:
+        panels = self._open()
+        self._stopper = panels.stopper()  # so that a model that is dropped is not read to its end
+        with suppress(RuntimeError):  # the system has no more threads
+            for _ in range(count):
+                packer = threading.Thread(None, _pack, "nopal-load", [panels], daemon=True)
+                packer.start()
+                self._packers.append(packer)
+
+    def _stop_packers(self, panels: Panels) -> None:
+        panels.stop_packers()
+        for packer in self._packers:
+            packer.join()
+
+    def _hold_experts(self, panels: Panels) -> None:
+        """Give memory to the experts that the most tokens have had to read."""
+        grant = min(self._spare, self._plan.spare // _GRANTS)
+        chosen, size = [], 0
+        for tensor, matrix in panels.most_read(self._plan.experts):
+            if size + (each := packed_bytes(tensor) // tensor.shape[0]) > self._spare:
+                self._spare = size
+                break
+            chosen.append((tensor, matrix))
+            if (size := size + each) >= grant:
+                break
+        self._spare -= size
         try:
-            with _short_of_memory():
-                tasks = [readers.submit(self._pack, *stretch) for stretch in work]
-            yield
-            with _short_of_memory():
-                for task in tasks:
-                    task.result()
-        finally:  # after an interrupt a reader may still write, so only its reference frees it
-            readers.shutdown(cancel_futures=True)
-        _warn_of_expansion([t for t in self._offsets if kernel_type(t) != t.type])
+            if chosen:
+                panels.hold(chosen)
+        except OutOfMemoryError:  # others have taken it since the load, and the file still serves
+            self._spare = 0
 
-    def _pack(self, tensor: Tensor, stretch: range, panels: Any) -> None:
-        kind, columns = kernel_type(tensor), tensor.shape[1]
-        panel_bytes, part = (
-            lib.np_panel_bytes(kind, columns),
-            tensor.rows(stretch.start, stretch.stop),
-        )
-        place = panels + stretch.start // lib.NP_PANEL * panel_bytes
-        if kind == tensor.type and lib.np_load(*part._location(), kind, *part.shape, place):
-            return
-        # This way expands a type that has no kernel, or finds out why the file could not be read.
-        for rows in _cut(tensor, stretch, _PIECE):
-            piece = tensor.rows(rows.start, rows.stop)
-            with np.errstate(over="ignore"):
-                data = piece.raw() if kind == tensor.type else piece.array().astype(np.float16)
-            skipped = rows.start // lib.NP_PANEL * panel_bytes
-            source = ffi.from_buffer("uint8_t[]", data)
-            lib.np_pack(kind, source, len(rows), columns, panels + skipped)
+
+def _pack(panels: Panels) -> None:
+    # A step would meet the same trouble, and it has someone to tell.
+    with suppress(ModelError, MemoryError, OutOfMemoryError):
+        panels.pack(in_background=True)
+        panels.check(clear=False)
 
 
 @contextmanager
@@ -128,34 +169,39 @@ def _short_of_memory() -> Iterator[None]:
         yield
     except NopalError:
         raise
-    except (MemoryError, RuntimeError) as error:  # the second is a thread that cannot start
+    except MemoryError as error:
         raise OutOfMemoryError(f"out of memory while reading the weights: {error}") from error
 
 
-def _matrices(tensor: Tensor) -> list[Tensor]:
-    """A stack as one tall matrix if its panels allow, or else each of its matrices."""
-    rows, total = tensor.shape[-2], prod(tensor.shape[:-1])
-    tall = replace(tensor, shape=(total, tensor.shape[-1]))
-    return (
-        [tall.rows(at, at + rows) for at in range(0, total, rows)]
-        if rows % lib.NP_PANEL
-        else [tall]
-    )
+def _register(weights: Weights) -> None:
+    for dead in [each for each in _loaded[:] if each() is None]:
+        with suppress(ValueError):
+            _loaded.remove(dead)
+    _loaded.append(weakref.ref(weights))
 
 
-def _cut(tensor: Tensor, rows: range, size: int) -> list[range]:
-    """The rows in pieces of whole panels, of about `size` bytes each."""
-    step = lib.NP_PANEL * max(1, size * tensor.shape[0] // (tensor.nbytes * lib.NP_PANEL))
-    return [rows[start : start + step] for start in range(0, len(rows), step)]
+def _living() -> list[Weights]:
+    return [weights for each in _loaded[:] if (weights := each()) is not None]
 
 
-def _warn_of_expansion(tensors: list[Tensor]) -> None:
-    if tensors:
-        types = ", ".join(sorted({tensor.type.name for tensor in tensors}))
-        before, after = sum(t.nbytes for t in tensors), sum(map(packed_bytes, tensors))
-        warnings.warn(
-            f"there is no kernel for {types}, so {len(tensors)} tensors were expanded to F16: "
-            f"{size_text(after)} instead of {size_text(before)}, and that much slower to decode",
-            NopalWarning,
-            stacklevel=4,
-        )
+def _unfilled() -> int:
+    return sum(panels.unfilled() for each in _living() if (panels := each._panels) is not None)
+
+
+def _before_fork() -> None:
+    """Children share only what is packed already. Each would make its own copy of the rest."""
+    for weights in _living():
+        with suppress(NopalError, MemoryError):
+            weights.finish()
+
+
+def _in_child() -> None:
+    for weights in _living():
+        weights._packers = []
+        if weights._panels is not None:
+            weights._panels.forget_other_threads()
+
+
+memory.promises.append(_unfilled)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_before_fork, after_in_child=_in_child)

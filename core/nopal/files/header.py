@@ -1,6 +1,5 @@
 """A GGUF header parser whose time and memory are bounded, whatever the file declares."""
 
-import os
 import struct
 from dataclasses import dataclass
 from itertools import pairwise
@@ -9,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from nopal.errors import ModelError
-from nopal.files.tensor import Shard, Tensor
+from nopal.files.shard import Shard
+from nopal.files.tensor import Tensor
 from nopal.files.types import ARRAY, NEWER, SCALARS, STRING, TensorType, tensor_type
 
 MAX_HEADER_BYTES = 48 << 20
@@ -22,6 +22,7 @@ MAX_NESTING = 4
 MAX_NAME_BYTES = 1024
 MAX_DIMENSIONS = 4
 MAX_EXTENT = 1 << 24
+MAX_TABLE_ROWS = 1 << 30  # of a matrix, if rows are only gathered from it
 MAX_ALIGNMENT = 1 << 20
 
 _WINDOW = 256 << 10  # bytes read at a time
@@ -42,7 +43,7 @@ class Totals:
 
 def read_header(shard: Shard, totals: Totals) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """Return the metadata and the tensors of one file."""
-    size = os.fstat(shard.descriptor).st_size
+    size = shard.size
     start = shard.read(0, min(size, 256)).tobytes()
     if not start.startswith(b"GGUF"):
         raise ModelError(f"{shard.path} {_what_it_is(start)}")
@@ -178,7 +179,8 @@ class _Parser:
         name = self.name()
         rank = self.bounded(self.scalar("<I"), MAX_DIMENSIONS, f"dimensions for {name!r}")
         shape = tuple(self.scalar("<Q") for _ in range(rank))[::-1] or (1,)
-        if not all(0 < extent <= MAX_EXTENT for extent in shape):
+        is_table = rank == 2 and 0 < shape[0] <= MAX_TABLE_ROWS
+        if not all(0 < extent <= MAX_EXTENT for extent in shape[is_table:]):
             raise self.error(f"gives {name!r} the shape {shape}; an extent is 1 to {MAX_EXTENT}")
         code = self.scalar("<I")
         try:

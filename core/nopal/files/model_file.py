@@ -3,7 +3,6 @@
 import math
 import os
 import re
-import stat
 from collections.abc import Mapping
 from pathlib import Path
 from types import MappingProxyType
@@ -13,7 +12,8 @@ import numpy as np
 
 from nopal.errors import ModelError, OutOfMemoryError
 from nopal.files.header import Totals, read_header
-from nopal.files.tensor import Shard, Tensor
+from nopal.files.shard import Shard
+from nopal.files.tensor import Tensor
 
 MAX_SHARDS = 256
 _SHARD_NAME = re.compile(r"(?P<stem>.*)-\d{5}-of-(?P<count>\d{5})\.gguf", re.DOTALL)
@@ -96,15 +96,7 @@ class ModelFile:
         self.close()
 
     def _read(self, path: Path, totals: Totals) -> tuple[dict[str, Any], dict[str, Tensor]]:
-        try:
-            descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # a FIFO must not block us
-        except (OSError, ValueError) as error:
-            raise ModelError(f"cannot open {path}: {getattr(error, 'strerror', error)}") from error
-        self._shards.append(Shard(path, descriptor))
-        mode = os.fstat(descriptor).st_mode
-        if not stat.S_ISREG(mode):
-            what = "a folder" if stat.S_ISDIR(mode) else "a pipe or device"
-            raise ModelError(f"{path} is {what}, not a GGUF file")
+        self._shards.append(Shard.open(path))
         return read_header(self._shards[-1], totals)
 
     def _read_split(self) -> dict[str, Tensor]:

@@ -1,45 +1,15 @@
 """A tensor in a GGUF file, read on demand."""
 
-import os
-import weakref
 from dataclasses import dataclass, field, replace
 from math import prod
-from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
 from nopal.errors import ModelError
+from nopal.files.shard import Shard
 from nopal.files.types import F32, TensorType
 from nopal.imports import importing
-
-
-class Shard:
-    """One open file.
-
-    Tensor data is read with pread rather than through a mapping, so a file that shrinks under
-    us gives an error instead of SIGBUS.
-    """
-
-    def __init__(self, path: Path, descriptor: int) -> None:
-        self.path = path
-        self.descriptor = descriptor
-        self.close = weakref.finalize(self, os.close, descriptor)
-
-    def read(self, offset: int, size: int) -> NDArray[np.uint8]:
-        if not self.close.alive:
-            raise ModelError(f"{self.path} has been closed")
-        data = np.empty(size, np.uint8)
-        done = 0
-        while done < size:
-            try:
-                count = os.preadv(self.descriptor, [data[done:].data], offset + done)
-            except OSError as error:
-                raise ModelError(f"cannot read {self.path}: {error.strerror}") from error
-            if count == 0:
-                raise ModelError(f"{self.path} was cut short while it was open")
-            done += count
-        return data
 
 
 @dataclass(frozen=True)
@@ -68,10 +38,6 @@ class Tensor:
     def raw(self) -> NDArray[np.uint8]:
         """The bytes as the file stores them."""
         return self._shard.read(self._offset, self.nbytes)
-
-    def _location(self) -> tuple[int, int]:
-        """A file descriptor, or -1 once that is closed, and the offset of the bytes."""
-        return self._shard.descriptor if self._shard.close.alive else -1, self._offset
 
     def array(self) -> NDArray[np.float32]:
         """The values, dequantized."""
