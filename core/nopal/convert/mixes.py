@@ -22,8 +22,8 @@ FINER = {
     Type.BF16: Type.F32,
 }
 _SHORT_ROWS = {Type.Q4_K: Type.Q5_0, Type.Q5_K: Type.Q5_1, Type.Q6_K: Type.Q8_0}
-# Norms, routers, convolution taps and tables of positions are small, and sensitive.
-_EXACT = re.compile(r"_norm\.|ffn_gate_inp|conv(1d)?\.weight|^position_embd|^token_types")
+# Norms, routers, convolution taps, position tables and rerankers' heads are small, and sensitive.
+_EXACT = re.compile(r"_norm\.|ffn_gate_inp|conv(1d)?\.weight|^position_embd|^token_types|^cls\.")
 _VALUES = re.compile(r"\.attn_(v|qkv|qkv_gate|kv_b)\.weight")
 
 

@@ -37,7 +37,11 @@ class Plan:
 
 def plan_for(folder: Path, arch: object = None) -> Plan:
     """Read the config and the tensors' headers. `arch` names the plugin, as it does at load."""
-    paths = [path for path in source_files(folder) if path.suffix == ".safetensors"]
+    paths = [
+        path
+        for path in source_files(folder)
+        if path.match("*.safetensors") and path.parent == folder
+    ]
     checkpoint, plugin, conversion = converter_for(folder, arch)
     weights = read_weights(paths)
     # A trainer that merges an adapter into a quantized base saves floats, and the base's config.

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from nopal.convert.folder import read_json, read_model_text
+from nopal.convert.folder import TEMPLATES, read_json, read_model_text
 from nopal.convert.splitting import stages
 from nopal.errors import ModelError
 from nopal.hooks.conversion import Checkpoint
@@ -95,6 +95,8 @@ def chat_templates(folder: Path, settings: Json) -> dict[str, Any]:
     if isinstance(given, str):
         given = [{"name": "default", "template": given}]
     templates = {str(entry["name"]): str(entry["template"]) for entry in given}
+    for path in sorted(folder.glob(f"{TEMPLATES}/*.jinja")):
+        templates[path.stem] = read_model_text(path)
     if (path := folder / "chat_template.jinja").exists():
         templates["default"] = read_model_text(path)
         if not templates["default"].strip():

@@ -61,6 +61,8 @@ def convert(checkpoint: Checkpoint) -> Conversion | None:
     architecture = checkpoint.model_type.removesuffix("_text")
     if architecture not in DEFAULTS:
         return None
+    if architecture == "gemma3" and checkpoint.config.get("use_bidirectional_attention") is True:
+        return None  # it is EmbeddingGemma
     checkpoint = checkpoint.with_defaults(**COMMON, **DEFAULTS[architecture])
     checkpoint.require("hidden_activation", "gelu_pytorch_tanh")
     checkpoint.require("use_bidirectional_attention", False, "vision")
