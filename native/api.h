@@ -81,7 +81,6 @@ typedef struct {
 } np_reading;
 
 typedef struct {
-    const uint8_t *panels; /* of a stack, each matrix's in turn */
     np_weight *weight;
     const float *bias;     /* or NULL */
     const float *scales;   /* NULL, or a factor on each matrix's weights */

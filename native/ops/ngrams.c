@@ -16,14 +16,13 @@ static void gather(const void *context, int index, int thread) {
     const np_segment *segment = stage->places[token].segment;
     uint64_t hash = 0;
     bool ended = false;
-    (void)thread;
     for (int back = 0; back < op->orders[head]; back++) {
         int32_t id = ended ? op->boundary : id_at(stage, segment, token - segment->first - back);
         ended = back && id == op->boundary;
         hash ^= (uint64_t)id * (uint64_t)op->multipliers[back];
     }
     int row = (int)(hash % (uint64_t)op->sizes[head] + (uint64_t)op->offsets[head]);
-    np_table_row(stage->kernels, &op->table, row, width, np_at(stage, &stage->op->out, token) + head * width);
+    np_table_row(stage->kernels, &op->table, row, np_at(stage, &stage->op->out, token) + head * width, np_scratch(stage, thread));
 }
 
 static void run(const np_stage *stage) {
@@ -34,4 +33,6 @@ static void run(const np_stage *stage) {
             ((int32_t *)(s->next_state + op->offset))[i] = id_at(stage, s, s->count - (op->longest - 1) + i);
 }
 
-const np_op_kind np_embed_ngrams_op = {.run = run};
+static np_needs needs(const np_stage *stage) { return np_table_needs(&stage->op->embed_ngrams.table); }
+
+const np_op_kind np_embed_ngrams_op = {.needs = needs, .run = run};
