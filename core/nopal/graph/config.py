@@ -57,6 +57,7 @@ class Config:
     norm_eps: float
     window: int = 0  # keys that a query sees, itself included; 0 for all
     encoder: bool = False  # attention looks both ways, and the output is hidden states
+    streams: int = 1  # rows of `hidden` that pass from layer to layer, side by side
     gate_function: Activation = "silu"
     scale_embedding: float = 1.0
     scale_scores: float | None = None  # None for head_size ** -0.5
@@ -69,6 +70,7 @@ class Config:
     def __post_init__(self) -> None:
         whole("block_count", self.layers, 1, MAX_LAYERS)
         whole("embedding_length", self.hidden, 1, MAX_WIDTH)
+        whole("the number of streams", self.streams, 1, MAX_WIDTH // self.hidden)
         whole("feed_forward_length", self.ffn, 1, MAX_WIDTH)
         whole("head_count", self.heads, 1, MAX_HEADS)
         whole("head_count_kv", self.kv_heads, int("kv_heads" not in self.per_layer), MAX_HEADS)

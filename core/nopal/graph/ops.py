@@ -16,6 +16,7 @@ from nopal.graph.config import MAX_CONTEXT, MAX_EXPERTS, MAX_HEADS, MAX_WIDTH, A
 from nopal.graph.mixing import attend, choose_blocks, conv, embed_ngrams, reattend, scan
 from nopal.graph.rope import Rope
 from nopal.graph.values import Value
+from nopal.graph.views import view
 
 __all__ = [
     "activate",
@@ -51,6 +52,7 @@ __all__ = [
     "take",
     "top_k",
     "total",
+    "view",
     "weighted_sum",
 ]
 
