@@ -1,10 +1,7 @@
 """The lock under which a tokenizer imports its library and builds its tables."""
 
-import os
-import threading
+from nopal.imports import importing
 
-building = threading.RLock()
-# A fork waits, so that the child has no module that is half imported by a thread that it lacks.
-os.register_at_fork(
-    before=building.acquire, after_in_parent=building.release, after_in_child=building.release
-)
+# The one lock that a fork waits for. A second could be made while a fork waits for the first, and
+# would then be released without having been taken.
+building = importing
