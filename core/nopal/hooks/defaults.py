@@ -7,6 +7,7 @@ from nopal.graph.config import Config
 from nopal.graph.rope import Rope
 from nopal.graph.values import Value
 from nopal.hooks.heads import embedding_head as embedding_head
+from nopal.hooks.heads import reranker as reranker
 from nopal.hooks.scopes import Layer, Scope
 from nopal.hooks.specs import hookimpl
 
