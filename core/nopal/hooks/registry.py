@@ -1,8 +1,6 @@
 """Find the installed plugins. One that is broken is recorded, and never stops the others."""
 
-import os
 import re
-import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from importlib import metadata
@@ -11,6 +9,7 @@ from nopal.errors import PluginError
 from nopal.files import ModelFile
 from nopal.hooks.guard import guarded
 from nopal.hooks.specs import Architecture
+from nopal.imports import importing
 
 ARCHITECTURES = "nopal.architectures"
 EXTENSIONS = "nopal.extensions"
@@ -33,16 +32,7 @@ class Plugin:
         return self.package == "nopal"
 
 
-_lock = threading.RLock()
 _found: dict[str, tuple[Plugin, ...]] = {}
-
-
-def _renew_lock() -> None:
-    global _lock  # the thread that held it may not exist in the child
-    _lock = threading.RLock()
-
-
-os.register_at_fork(after_in_child=_renew_lock)
 
 
 def installed(group: str = ARCHITECTURES) -> tuple[Plugin, ...]:
@@ -52,7 +42,7 @@ def installed(group: str = ARCHITECTURES) -> tuple[Plugin, ...]:
     one, but the bundled one still runs the files that nobody else claims.
     """
     if group not in _found:
-        with _lock:
+        with importing:
             if group not in _found:
                 entries, unreadable = _entry_points(group)
                 plugins = _settle_names([*map(_load, entries), *unreadable])
