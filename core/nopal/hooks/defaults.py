@@ -36,6 +36,9 @@ def tensor_names() -> dict[str, str]:
         "up_experts": "blk.{layer}.ffn_up_exps",
         "gate_up_experts": "blk.{layer}.ffn_gate_up_exps",
         "down_experts": "blk.{layer}.ffn_down_exps",
+        "shared_gate": "blk.{layer}.ffn_gate_shexp",
+        "shared_up": "blk.{layer}.ffn_up_shexp",
+        "shared_down": "blk.{layer}.ffn_down_shexp",
         "output_norm": "output_norm",
         "output": "output",
     }
@@ -74,7 +77,8 @@ def feed_forward(x: Value, layer: Layer) -> Value:
 @hookimpl
 def embed(model: Scope) -> Value:
     c = model.config
-    return _scaled(ops.embed(model.tensor("embedding", (c.vocab, c.hidden))), c.scale_embedding)
+    x = _scaled(ops.embed(model.tensor("embedding", (c.vocab, c.hidden))), c.scale_embedding)
+    return x if c.streams == 1 else ops.repeat(x, c.streams)
 
 
 @hookimpl

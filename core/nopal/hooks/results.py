@@ -76,6 +76,7 @@ def check_result(hook: str, result: Any, config: Config | None) -> None:
     head = config.head_size
     if isinstance(result, Value):
         width = config.vocab if hook == "logits" and not config.encoder else config.hidden
+        width *= config.streams if hook in ("embed", "block") else 1
         if result.width != width:
             raise PluginError(f"it returned a value {result.width} wide; expected {width}")
     elif hook == "rope" and result.width > head:
