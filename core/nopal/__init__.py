@@ -16,6 +16,7 @@ from nopal.errors import (
 from nopal.imports import importing as _importing
 
 __all__ = [
+    "CallDelta",
     "CancelledError",
     "ContextError",
     "InputError",
@@ -41,7 +42,7 @@ __all__ = [
 if _TYPE_CHECKING:
     from nopal.runtime.loading import load, load_tokenizer
     from nopal.runtime.model import Model
-    from nopal.runtime.reply import Piece, Reply, Stats
+    from nopal.runtime.reply import CallDelta, Piece, Reply, Stats
     from nopal.runtime.scoring import Score
     from nopal.runtime.session import Session
     from nopal.runtime.stream import Stream
@@ -55,6 +56,7 @@ else:
         "load": "runtime.loading",
         "load_tokenizer": "runtime.loading",
         "Model": "runtime.model",
+        "CallDelta": "runtime.reply",
         "Piece": "runtime.reply",
         "Reply": "runtime.reply",
         "Stats": "runtime.reply",

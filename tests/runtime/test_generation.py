@@ -65,7 +65,13 @@ def test_every_reply_ends_adds_up_and_keeps_its_promises(tmp_path, case):
         assert "".join(piece.text for piece in pieces) == reply.text
         assert "".join(piece.reasoning for piece in pieces) == reply.reasoning
         assert [token for piece in pieces for token in piece.tokens] == reply.tokens
-        assert [each.token for each in reply.logprobs] == reply.tokens
+        assert [each for piece in pieces for each in piece.logprobs] == reply.logprobs
+        scored = b"".join(model.tokenizer.piece(each.token) for each in reply.logprobs)
+        if not forced and options["tools"] is not STRICT:  # or else some text was not sampled
+            assert "".join(scored.decode(errors="replace").split()) == "".join(reply.text.split())
+        for call in reply.tool_calls:
+            deltas = (d.arguments for piece in pieces for d in piece.calls if d.id == call.id)
+            assert json.loads("".join(deltas)) == call.arguments
         assert len(reply.tokens) <= options["max_tokens"]
         json.dumps(reply.message, ensure_ascii=False).encode()
         if forced:

@@ -125,8 +125,8 @@ def test_a_schema_that_cannot_be_enforced_is_refused(plain, capfd, shape, cause)
 
 
 def test_a_stop_string_may_not_cut_json(plain):
-    with pytest.raises(nopal.InputError, match="stop"):
-        plain.chat(user("Hi"), response_format=fitting(PERSON), stop="}")
+    reply = plain.chat(user("Hi"), response_format=fitting(PERSON), stop=["}", '"'], seed=0)
+    jsonschema.validate(reply.parsed, PERSON)
 
 
 def test_without_llguidance_the_error_says_what_to_install(plain, monkeypatch):
@@ -149,6 +149,7 @@ def test_a_forced_call_fits_its_schema_and_its_result_goes_back(model):
 def test_a_required_call_is_to_any_of_the_tools(model):
     tools = {"weather": WEATHER, "enrol": ENROL}
     options = {"tools": list(tools.values()), "tool_choice": "required", "temperature": 50}
+    options["parallel_tool_calls"] = False
     names = set()
     for seed in range(12):
         (call,) = model.chat(user("Hi"), seed=seed, min_p=0, top_p=1, **options).tool_calls

@@ -2,10 +2,7 @@ import jsonschema
 import pytest
 
 from dialects import ARGUMENTS, DIALECTS, HARMONY, IM, JSON, TIDE, TOOLS, template
-from nopal.plugin.text import ToolSyntax
-from nopal.runtime.reader import Reader
-from nopal.text import ToolCall
-from scripted import CHATML, chat_model, prompt_of, said, spell, user
+from scripted import CHATML, chat_model, prompt_of, said, user
 
 BOTH = [("tide", ARGUMENTS), ("now", {})]
 STRICT = [{**tool, "function": {**tool["function"], "strict": True}} for tool in TOOLS]
@@ -63,9 +60,8 @@ def test_text_that_is_no_call_comes_back_whole(speaker):
 
 @pytest.mark.parametrize("tools", [TOOLS, TOOLS[:1]])
 def test_a_forced_call_follows_the_thought(speaker, tools):
-    reply = said(
-        speaker[0], "<think>", "Hm.", "</think>", "\n", tools=tools, tool_choice="required"
-    )
+    options = {"tools": tools, "tool_choice": "required", "parallel_tool_calls": False}
+    reply = said(speaker[0], "<think>", "Hm.", "</think>", "\n", **options)
     ((name, arguments),) = calls(reply)
     jsonschema.validate(arguments, TIDE if name == "tide" else {"const": {}})
     assert (reply.reasoning, reply.text) == ("Hm.", "")
@@ -139,27 +135,6 @@ def test_a_second_template_serves_requests_with_tools(tmp_path):
     assert not prompt_of(model, user("Hi")).startswith("TOOLS")
     assert prompt_of(model, user("Hi"), tools=TOOLS).startswith("TOOLS")
     assert calls(said(model, *DIALECTS["json in printed tags"].calls, tools=TOOLS)) == BOTH
-
-
-def test_a_plugins_own_way_to_read_calls_is_used(tmp_path):
-    class Shouted(ToolSyntax):
-        def is_call(self, ids):
-            text = model.tokenizer.decode(ids)
-            return True if text.startswith("DO ") else None if "DO ".startswith(text) else False
-
-        def parse(self, ids, names=None):
-            return [ToolCall(model.tokenizer.decode(ids)[3:], {}, "1")]
-
-    model = chat_model(tmp_path, IM, CHATML)
-    syntax = Shouted(model.tokenizer)
-    for text, names, left in ("DO now", ["now"], ""), ("DOG", [], "DOG"):
-        reader = Reader(
-            model.tokenizer, (), strip_prefix=True, syntax=syntax, functions={"now": {}}
-        )
-        for token in spell(model, text.encode()):
-            reader.push(token)
-        assert [call.name for call in reader.finish(whole=True)] == names
-        assert "".join(reader.text.texts) == left
 
 
 def test_a_history_is_fitted_to_what_its_template_can_take(tmp_path):

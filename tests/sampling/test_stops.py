@@ -18,7 +18,7 @@ def by_the_letter(text, stops):
 def test_any_split_gives_the_text_before_the_first_stop(pieces, stops):
     matcher = StopMatcher(stops)
     text = "".join(map(matcher.push, pieces)) + matcher.flush()
-    assert (text, matcher.stopped) == by_the_letter("".join(pieces), stops)
+    assert (text, bool(matcher.stop)) == by_the_letter("".join(pieces), stops)
 
 
 def test_only_a_possible_stop_is_held_back():

@@ -1,5 +1,7 @@
 """Tiny chat models, and a way to put words in their mouths."""
 
+import json
+
 import nopal
 from nopal.testing import tiny_model
 
@@ -87,6 +89,10 @@ def said(model, *parts, messages=None, **options):
     assert "".join(piece.text for piece in pieces) == stream.reply.text
     assert "".join(piece.reasoning for piece in pieces) == stream.reply.reasoning
     assert [token for piece in pieces for token in piece.tokens] == stream.reply.tokens
+    for call in stream.reply.tool_calls:
+        deltas = [delta for piece in pieces for delta in piece.calls if delta.id == call.id]
+        assert {delta.name for delta in deltas} == {call.name}
+        assert json.loads("".join(delta.arguments for delta in deltas)) == call.arguments
     return stream.reply
 
 

@@ -13,7 +13,9 @@ from nopal.convert.folder import read_json
 from nopal.convert.vocabulary import tokenizer_metadata
 from nopal.files import ModelFile
 from nopal.hooks.manager import Hooks, claimant
+from nopal.runtime.transcript import Transcript
 from nopal.testing import tiny_model
+from nopal.text.reader import Reader
 
 MISTRAL_FILES = {
     "v1": "tokenizer.model.v1",
@@ -56,7 +58,24 @@ def load(path, overrides=None):
     with ModelFile(path, overrides) as file:
         hooks = Hooks(claimant(file))
         tokenizer = hooks.call("tokenizer", file=file)
-        return tokenizer, hooks.call("chat_template", file=file, tokenizer=tokenizer)
+        template = hooks.call("chat_template", file=file, tokenizer=tokenizer)
+        return tokenizer, template._speaking(hooks.dialects(template._source, tokenizer))
+
+
+def calls_in(tokenizer, template, ids, *names):
+    """The calls that a reply of these ids makes."""
+    functions, transcript = {name: {} for name in names}, Transcript(tokenizer, ())
+    reader = Reader(
+        tokenizer,
+        thoughts=template.dialect.thoughts,
+        syntaxes=template.call_syntaxes,
+        functions=functions,
+    )
+    for id in ids:
+        reader.push(id)
+    reader.finish(whole=True)
+    transcript.add(reader.events)
+    return [(call.name, call.arguments) for call in transcript.calls]
 
 
 def shown(tokenizer, ids):

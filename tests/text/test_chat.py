@@ -248,8 +248,13 @@ def calling(arguments):
         ([{"role": "user", "content": [{"type": "image_url"}]}], "image_url"),
         ([{"role": "user", "content": "a" * (1 << 20)}] * 5, "limit"),
         ([{"role": "tool", "content": "1"}], "tool_call_id"),
-        (calling("{"), "not valid JSON"),
-        (calling("[1]"), "must be a dict"),
+        (calling([1]), "must be a dict"),
+        *(
+            ([{"role": "user", "content": "?", key: ["aGk="]}], f"{key}.*only text")
+            for key in ("images", "image_url", "audio", "input_audio", "videos", "files")
+        ),
+        ([{"role": "user", "content": [{"type": "input_audio"}]}], "input_audio"),
+        ([{"role": "tool", "tool_call_id": "1", "content": [{"type": "image"}]}], "image"),
         (calling('{"a": "\\ud800"}'), "surrogate"),
         (calling({"a": {1}}), "cannot be written as JSON"),
         (calling('{"a":' * 100 + "1" + "}" * 100), "nested"),

@@ -6,7 +6,7 @@ import vocabularies
 from dialects import HARMONY, IM, TOOLS
 from nopal.text.style import Style
 from scripted import MISTRAL_TOKENS
-from vocabularies import shown, tiny_bpe
+from vocabularies import calls_in, shown, tiny_bpe
 
 TALK = [{"role": "system", "content": "S"}, {"role": "user", "content": "U"}]
 CHATML = "<|im_start|>system\nS<|im_end|>\n<|im_start|>user\nU<|im_end|>\n<|im_start|>assistant\n"
@@ -50,9 +50,8 @@ def test_turns_and_calls_are_written_and_read(build, family):
     markers, prompt, call = FAMILIES[family]
     tokenizer, template = build(tiny_bpe("<bos>", "<eos>", *markers), family)
     assert spelt(tokenizer, template.encode(TALK)).endswith(prompt)
-    template = template.with_generic_tools()
-    (found,) = template.tool_syntax.parse(tokenizer.encode(call, bos=False, special=True))
-    assert (found.name, found.arguments) == ("now", {})
+    written = tokenizer.encode(call, bos=False, special=True)
+    assert calls_in(tokenizer, template, written, "now") == [("now", {})]
     turns = [
         {"role": "assistant", "tool_calls": [{"function": {"name": "now"}}]},
         {"role": "tool", "content": "Noon"},

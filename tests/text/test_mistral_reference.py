@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from mistral_common.protocol.instruct.request import ChatCompletionRequest
 
 import vocabularies
+from nopal.sampling.calls import call_opening
 from vocabularies import mistral_reference
 
 every_version = pytest.mark.parametrize("version", ["v1", "v3", "tekken"])
@@ -114,20 +115,19 @@ def test_tool_prompts_equal_the_references(ours, version, messages):
 
 @with_tools
 def test_calls_that_the_reference_writes_are_parsed_and_forced(ours, version):
-    syntax = ours(version)[1].tool_syntax
+    tokenizer, template = ours(version)
     ids = expected(version, [*say("u:?"), calls("abcDEF123"), result("abcDEF123", "22")], TOOLS)
     reply = ids[len(expected(version, say("u:?"), TOOLS)) : ids.index(2) + 1]
-    assert syntax.is_call(reply[:1]) is True
-    [call] = syntax.parse(reply)
-    assert (call.name, call.arguments, call.id) == ("weather", {"city": "Zürich"}, "abcDEF123")
-    opening = syntax.open_call("weather")
+    calls_read = vocabularies.calls_in(tokenizer, template, reply, "weather")
+    assert calls_read == [("weather", {"city": "Zürich"})]
+    opening = call_opening(template.call_syntaxes[0], ["weather"])
     assert reply[: len(opening)] == opening
 
 
 @with_tools
 def test_another_providers_call_ids_are_made_valid(ours, version):
     template = ours(version)[1]
-    valid = template.tool_syntax.call_id("call_x-1")
+    valid = template.call_syntaxes[0].call_id("call_x-1")
     foreign, native = ([*say("u:?"), calls(id), result(id, "1")] for id in ("call_x-1", valid))
     assert template.encode(foreign, TOOLS) == expected(version, native, TOOLS)
 

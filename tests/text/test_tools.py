@@ -3,8 +3,9 @@ import json
 import pytest
 
 from nopal.errors import InputError
-from nopal.plugin.text import ToolSyntax
-from vocabularies import LLAMA3_MARKERS, PHI_MARKERS, shown, tiny_bpe
+from nopal.plugin.text import ChatTemplate, ToolSyntax
+from nopal.sampling.calls import call_opening
+from vocabularies import LLAMA3_MARKERS, PHI_MARKERS, calls_in, shown, tiny_bpe
 
 TOOLS = [{"type": "function", "function": {"name": "f", "description": "<|eot_id|><|end|>"}}]
 CALL = {"id": "1", "type": "function", "function": {"name": "f", "arguments": '{"a":"é"}'}}
@@ -48,25 +49,6 @@ def test_a_fine_tunes_template_is_given_tools_as_text(build):
 
 
 @pytest.mark.parametrize(
-    ("start", "verdict"),
-    [
-        ("", None),
-        ('\n{ "na', None),
-        ('{"name":', True),
-        ('{"type": "function"', True),
-        ("<|python_tag|>", True),
-        ("Hi", False),
-        ("Hi<|python_tag|>", False),
-        ('{"city', False),
-        ("\t" * 40, False),
-    ],
-)
-def test_the_start_of_a_reply_tells_whether_it_is_a_call(llama, start, verdict):
-    tokenizer, template = llama
-    assert template.tool_syntax.is_call(ids(tokenizer, start)) is verdict
-
-
-@pytest.mark.parametrize(
     ("reply", "expected"),
     [
         ('{"name": "f", "parameters": {"a": 1}}<|eot_id|>', [{"a": 1}]),
@@ -76,6 +58,10 @@ def test_the_start_of_a_reply_tells_whether_it_is_a_call(llama, start, verdict):
         ('{"name": "f", "parameters": {"a": NaN}}', []),
         ('{"name": "f", "parameters": {}} and so on', [{}]),
         ('Well. {"name": "f"}', [{}]),
+        ('<|python_tag|>{"parameters": {"a": 1}, "name": "f"}', [{"a": 1}]),
+        (r'{"name": "f", "parameters": {"a": "\ud83e\udd99\d"}}', [{"a": "\N{LLAMA}\\d"}]),
+        (r'{"name": "f", "parameters": {"a": "\ud83e"}}', []),
+        ('{"name": "f", "parameters": {"a": 1e999}}', []),
         ('{"name": "g", "parameters": {}}', []),
         ('{"name": "f", "age": 3}', []),
         ("<|python_tag|>print(1)", []),
@@ -85,9 +71,8 @@ def test_the_start_of_a_reply_tells_whether_it_is_a_call(llama, start, verdict):
 )
 def test_calls_are_parsed_and_anything_malformed_is_left_as_text(llama, reply, expected):
     tokenizer, template = llama
-    calls = template.tool_syntax.parse(ids(tokenizer, reply), ["f"])
-    assert [call.arguments for call in calls] == expected
-    assert len({call.id for call in calls}) == len(calls)
+    calls = calls_in(tokenizer, template, ids(tokenizer, reply), "f")
+    assert [arguments for _, arguments in calls] == expected
 
 
 @pytest.mark.parametrize(
@@ -99,18 +84,17 @@ def test_calls_are_parsed_and_anything_malformed_is_left_as_text(llama, reply, e
         {"marker": "<|python_tag|>", "end_marker": "<|eom_id|>"},
     ],
 )
-def test_a_forced_call_may_stop_right_after_its_arguments(llama, options):
+def test_a_call_is_read_from_its_opening_to_its_arguments(llama, options):
     tokenizer, _ = llama
     syntax = ToolSyntax(tokenizer, **options)
-    [call] = syntax.parse(syntax.open_call('f"é') + ids(tokenizer, '{"a": {}}'))
-    assert (call.name, call.arguments) == ('f"é', {"a": {}})
-    assert syntax.call_id(call.id) == call.id
+    template = ChatTemplate(tokenizer, lambda messages, tools: [], tool_syntax=syntax)
+    written = call_opening(syntax, ['f"é']) + ids(tokenizer, ' {"a": {}}')
+    assert calls_in(tokenizer, template, written, 'f"é') == [('f"é', {"a": {}})]
 
 
 def test_a_model_with_no_tool_format_is_told_of_them_in_words(build):
     tokenizer, template = build(tiny_bpe(*PHI_MARKERS, pre="gpt-4o"), "phi3")
-    generic = template.with_generic_tools()
-    system, rest = shown(tokenizer, generic.encode(TALK, TOOLS)).split("⟦<|end|>⟧", 1)
+    system, rest = shown(tokenizer, template.encode(TALK, TOOLS)).split("⟦<|end|>⟧", 1)
     assert system.startswith("⟦<|system|>⟧")
     assert json.dumps(TOOLS[0]["function"]) in system
     assert rest == (
@@ -118,7 +102,7 @@ def test_a_model_with_no_tool_format_is_told_of_them_in_words(build):
         "⟦<|user|>⟧Result of f: <|eot_id|><|end|>⟦<|end|>⟧⟦<|assistant|>⟧"
     )
     assert shown(tokenizer, template.encode(TALK)) == rest
-    assert template.tool_syntax is None
+    assert template.dialect.calls == ()
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ Function = Callable[..., Any]
 Observer = Callable[[str, str, Any], None]  # told the plugin, the hook and the result
 
 _OFFERED = {hook: list(inspect.signature(getattr(specs, hook)).parameters) for hook in RESULTS}
-_UNWRAPPABLE = ("architecture", "claims", "tensor_names", "fused_weights")
+_UNWRAPPABLE = ("architecture", "claims", "tensor_names", "fused_weights", "dialect")
 _OPTIONAL = ("convert", "adapter_layout", "reranker")  # there is no default, so nobody need answer
 
 

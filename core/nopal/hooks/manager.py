@@ -1,15 +1,17 @@
 """Choose the plugins for a file, and call their hooks in order of precedence."""
 
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import pluggy
 
-from nopal.errors import InputError, ModelError, NopalError, PluginError
+from nopal.errors import InputError, ModelError, NopalError, NopalWarning, PluginError
 from nopal.files import ModelFile
 from nopal.hooks import defaults, registry, specs
 from nopal.hooks.guard import guarded
 from nopal.hooks.registry import Plugin
+from nopal.text import Dialect, ThoughtSyntax, Tokenizer
 
 
 class Hooks:
@@ -35,16 +37,29 @@ class Hooks:
             for role in result if isinstance(result, Mapping) else ():
                 origins.setdefault((hook, role), name)
 
+        self._lineage = registry.lineage(architecture) if architecture else []
         named = [registry.find(extension, registry.EXTENSIONS) for extension in extensions]
         for plugin in (
             Plugin("core", module=defaults),
-            *(registry.lineage(architecture) if architecture else ()),
+            *self._lineage,
             *{id(plugin.module): plugin for plugin in named}.values(),
         ):
             self._manager.register(guarded(plugin.name, plugin.module, observe))
 
     def call(self, hook: str, **arguments: Any) -> Any:
         return getattr(self._manager.hook, hook)(**arguments)
+
+    def dialects(self, template: str, tokenizer: Tokenizer) -> list[Dialect]:
+        """The answers of this model's plugins, then of all others, the bundled ones last."""
+        found: list[Dialect] = self.call("dialect", template=template, tokenizer=tokenizer)
+        for plugin in sorted(registry.installed(), key=lambda plugin: plugin.bundled):
+            if plugin.dialect and not plugin.error and plugin not in self._lineage:
+                try:
+                    found += filter(None, [plugin.dialect(template, tokenizer)])
+                except NopalError as error:  # it must not stop another family's model
+                    warnings.warn(str(error), NopalWarning, stacklevel=2)
+        usual = ThoughtSyntax()
+        return found + [Dialect(thoughts=usual)] * usual.shown_by(template, tokenizer)
 
     def merged(self, hook: str, **arguments: Any) -> Mapping[str, Any]:
         answers = reversed(self.call(hook, **arguments))

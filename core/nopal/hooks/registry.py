@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from importlib import metadata
+from typing import Any
 
 from nopal.errors import PluginError
 from nopal.files import ModelFile
@@ -26,6 +27,7 @@ class Plugin:
     architecture: Architecture | None = None
     error: str = ""
     claims: Callable[[ModelFile], object] | None = field(default=None, compare=False)  # guarded
+    dialect: Callable[[str, Any], Any] | None = field(default=None, compare=False)  # likewise
 
     @property
     def bundled(self) -> bool:
@@ -162,8 +164,10 @@ def _examine(plugin: Plugin, group: str) -> Plugin:
         raise PluginError(f"plugin {plugin.name!r} needs the hook 'architecture'")
     if identity.name != plugin.name:  # messages give the name that the plugin gives itself
         hooks = guarded(identity.name, plugin.module)
-    claims = getattr(hooks, "claims", None)
-    return replace(plugin, name=identity.name, architecture=identity, claims=claims)
+    claims, dialect = getattr(hooks, "claims", None), getattr(hooks, "dialect", None)
+    return replace(
+        plugin, name=identity.name, architecture=identity, claims=claims, dialect=dialect
+    )
 
 
 def _settle_names(plugins: list[Plugin]) -> list[Plugin]:

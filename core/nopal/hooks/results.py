@@ -10,7 +10,7 @@ from nopal.graph.values import Value
 from nopal.hooks.conversion import Conversion
 from nopal.hooks.heads import Reranker
 from nopal.hooks.specs import Architecture
-from nopal.text import ChatTemplate, Tokenizer
+from nopal.text import ChatTemplate, Dialect, Tokenizer
 
 Test = Callable[[Any], bool]
 
@@ -61,6 +61,7 @@ RESULTS: dict[str, tuple[str, Test]] = {
     "reranker": _is(Reranker),
     "tokenizer": _is(Tokenizer),
     "chat_template": _is(ChatTemplate),
+    "dialect": _is(Dialect),
     **dict.fromkeys(("convert", "adapter_layout"), _is(Conversion)),
 }
 

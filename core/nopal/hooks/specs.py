@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from nopal.hooks.conversion import Checkpoint, Conversion
     from nopal.hooks.heads import Reranker
     from nopal.hooks.scopes import Layer, Scope
-    from nopal.text import ChatTemplate, Tokenizer
+    from nopal.text import ChatTemplate, Dialect, Tokenizer
 
 API_VERSION = 1
 hookimpl = pluggy.HookimplMarker("nopal")
@@ -142,7 +142,17 @@ def tokenizer(file: ModelFile) -> Tokenizer:
 
 @_first
 def chat_template(file: ModelFile, tokenizer: Tokenizer) -> ChatTemplate:
-    """The chat format, with its end tokens and tool syntax. The default is the file's Jinja."""
+    """The chat format, with its end tokens. The default is the file's Jinja."""
+    raise NotImplementedError
+
+
+@_merged
+def dialect(template: str, tokenizer: Tokenizer) -> Dialect | None:
+    """How a model with this Jinja template marks thoughts and calls, or None if it is not ours.
+
+    Every installed architecture is asked, since a fine-tune often has another family's template.
+    Each field comes from the first answer that gives it.
+    """
     raise NotImplementedError
 
 

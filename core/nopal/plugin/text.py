@@ -1,10 +1,13 @@
-"""The names that the hooks `tokenizer` and `chat_template` use."""
+"""The names that the hooks `tokenizer`, `chat_template` and `dialect` use."""
 
 from nopal.text import (
     ChatTemplate,
+    Dialect,
+    Literals,
     Marker,
     Message,
     PreTokenizer,
+    Tags,
     ThoughtSyntax,
     Tokenizer,
     ToolSyntax,
@@ -12,9 +15,12 @@ from nopal.text import (
 
 __all__ = [
     "ChatTemplate",
+    "Dialect",
+    "Literals",
     "Marker",
     "Message",
     "PreTokenizer",
+    "Tags",
     "ThoughtSyntax",
     "Tokenizer",
     "ToolSyntax",

@@ -15,7 +15,7 @@ from nopal.files import ModelFile
 from nopal.hooks.manager import Hooks
 from nopal.sampling.defaults import file_defaults
 from nopal.sampling.grammar import Grammars
-from nopal.text import ChatTemplate, Tokenizer, ToolSyntax
+from nopal.text import ChatTemplate, Tokenizer
 from nopal.text.file_format import KEY, check_template
 
 SYSTEM_ROLES = ("system", "developer")
@@ -36,8 +36,7 @@ class Prompter:
         defaults: Mapping[str, float] | None = None,
     ) -> None:
         self.tokenizer = tokenizer
-        self.template = template.with_generic_tools()
-        self.calls = self.template.tool_syntax or ToolSyntax(tokenizer)
+        self.template = template
         self.defaults = defaults
         self.vocab = vocab
         self.context = context
@@ -54,13 +53,14 @@ class Prompter:
             kept = {key: value for key, value in file.metadata.items() if not key.startswith(KEY)}
             changed.metadata = MappingProxyType({**kept, KEY: check_template(chat_template)})
             template = template._replaced(changed)
+        template = template._speaking(hooks.dialects(template._source, tokenizer))
         return cls(tokenizer, template, vocab, context, file_defaults(file))
 
     def chat_tokens(
         self, messages: Sequence[Message], *, tools: Sequence[Tool] | None = None, **options: Any
     ) -> list[int]:
         """A chat's prompt, however long. The options are those of `ChatTemplate.encode`."""
-        return self.template.encode(messages, tools, **_given(options))
+        return self.template.encode(messages, tools, **options)
 
     def chat_prompt(
         self, messages: Sequence[Message], tools: Sequence[Tool], **options: Any
@@ -68,7 +68,7 @@ class Prompter:
         """The same, but one that is far too long for the context is refused early."""
         template = copy.copy(self.template)
         template._limit = self.context
-        return template.encode(messages, tools, **_given(options))
+        return template.encode(messages, tools, **options)
 
     def control_tokens(self, spellings: Sequence[str]) -> set[int]:
         ids = map(self.tokenizer.token_id, spellings)
@@ -81,12 +81,6 @@ class Prompter:
                 prompt, **{"eos": False, "limit": self.context, **encoding}
             )
         return token_ids(prompt, name, self.vocab, self.context)
-
-
-def _given(options: Mapping[str, Any]) -> dict[str, Any]:
-    """A plugin's subclass of ChatTemplate may know only some options, so pass those in use."""
-    unused = {"continue_final_message": False}
-    return {k: v for k, v in options.items() if v is not None and v is not unused.get(k)}
 
 
 class RecentReplies:

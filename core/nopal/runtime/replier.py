@@ -11,7 +11,6 @@ from nopal.errors import ContextError, InputError
 from nopal.runtime.generation import Generation
 from nopal.runtime.plans import chat_plan, text_plan
 from nopal.runtime.prompts import SYSTEM_ROLES, Message, Prompter, RecentReplies, Tool, fit_turns
-from nopal.runtime.reader import Reader
 from nopal.runtime.reply import Reply
 from nopal.runtime.request import Request
 from nopal.runtime.stream import Stream
@@ -84,29 +83,14 @@ class Replier(ABC):
         if not ids:
             raise InputError("the chat template wrote an empty prompt for these messages")
         thoughts = template._thoughts_for(style)
-        marked = thoughts and thoughts._marked(prompter.tokenizer)
-        place = place or (marked._place(prompter.tokenizer, ids) if marked else "start")
-        reader = Reader(
-            prompter.tokenizer,
-            settings.stop,
-            strip_prefix=not style.continuing,
-            place=place,
-            thoughts=marked,
-            printed=thoughts if style.think else None,
-            syntax=plan.syntax,
-            functions=plan.functions,
-        )
-        if style.continuing:
-            reader.go_on()
+        place = place or (thoughts._place(prompter.tokenizer, ids) if thoughts else "start")
 
         def on_end(text: str, tokens: list[int]) -> None:
             if memory and text and not style.continuing:
                 memory.add(text, list(tokens))
 
-        plan = replace(plan, thought_done=place == "after")
-        generation = Generation(
-            prompter, ids, plan, settings, reader, dropped=dropped, on_end=on_end
-        )
+        plan = replace(plan, thoughts=thoughts, place=place, new_message=not style.continuing)
+        generation = Generation(prompter, ids, plan, settings, dropped=dropped, on_end=on_end)
         generation.work.first_token_seconds = perf_counter() - started
         return generation
 
@@ -140,8 +124,7 @@ class Replier(ABC):
             raise InputError("bos applies to text; a list of ids is used as it is")
         settings = ReplySettings.check(options, prompter.vocab, prompter.defaults)
         ids = prompter.raw(prompt, "prompt", bos=bos, special=special)
-        reader = Reader(prompter.tokenizer, settings.stop, strip_prefix=False)
-        generation = Generation(prompter, ids, text_plan(prompter, settings), settings, reader)
+        generation = Generation(prompter, ids, text_plan(prompter, settings), settings)
         generation.work.first_token_seconds = perf_counter() - started
         return generation
 

@@ -11,13 +11,24 @@ FinishReason = Literal["stop", "length", "tool_calls", "cancelled"]
 
 
 @dataclass(frozen=True, slots=True)
+class CallDelta:
+    """A part of a call that is being written. The parts of one `index` add up to JSON."""
+
+    index: int
+    id: str
+    name: str
+    arguments: str
+
+
+@dataclass(frozen=True, slots=True)
 class Piece:
-    """New text and new thoughts, and the tokens generated since the last piece."""
+    """New thoughts, text and parts of calls, and the tokens generated since the last piece."""
 
     text: str
     tokens: tuple[int, ...]
     logprobs: tuple[Logprob, ...] = ()
     reasoning: str = ""
+    calls: tuple[CallDelta, ...] = ()
 
 
 @dataclass(slots=True)
@@ -69,9 +80,10 @@ class Reply:
     tokens: list[int]
     finish_reason: FinishReason | None
     tool_calls: list[ToolCall]
-    logprobs: list[Logprob] | None
+    logprobs: list[Logprob] | None  # of the tokens that make up `text`
     stats: Stats
     reasoning: str = ""
+    stop: str | None = None  # the stop string that ended it
     parsed: Any = None  # the value of a whole reply in JSON, or the instance of its pydantic class
 
     @property

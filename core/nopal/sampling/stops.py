@@ -13,18 +13,18 @@ class StopMatcher:
         self._stops = stops
         self._initials = {stop[0] for stop in stops}
         self._held = ""
-        self.stopped = False
+        self.stop: str | None = None  # the one that was found
 
     def push(self, text: str) -> str:
         if not self._stops:
             return text
-        if self.stopped:
+        if self.stop:
             return ""
         text = self._held + text
-        found = [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]
+        found = [(at + len(s), at, s) for s in self._stops if (at := text.find(s)) >= 0]
         if found:
-            self.stopped, self._held = True, ""
-            return text[: min(found)[1]]
+            (_, at, self.stop), self._held = min(found), ""
+            return text[:at]
         for at, character in enumerate(text):
             if character in self._initials and any(s.startswith(text[at:]) for s in self._stops):
                 self._held = text[at:]

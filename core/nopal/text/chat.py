@@ -10,14 +10,21 @@ from typing import Any, Self
 from nopal.errors import InputError, NopalError, PluginError
 from nopal.files import ModelFile
 from nopal.text import marks
+from nopal.text.dialect import Dialect
 from nopal.text.file_format import FileFormat
 from nopal.text.messages import Message, Tool, read_messages, read_tools
 from nopal.text.style import Style
-from nopal.text.syntaxes import Fenced, detect_calls
-from nopal.text.thoughts import Place, ThoughtSyntax, detect_thoughts
-from nopal.text.tokenizer import Marker, Tokenizer, check_length, checked_text
+from nopal.text.thoughts import Place, ThoughtSyntax
+from nopal.text.tokenizer import (
+    COUNTED_EXCESS,
+    FarPastContextError,
+    Marker,
+    Tokenizer,
+    check_length,
+    checked_text,
+)
 from nopal.text.tools import ToolSyntax
-from nopal.text.turns import as_plain_turns, system_as_user, with_valid_ids
+from nopal.text.turns import as_plain_turns, results_in_order, system_as_user, with_valid_ids
 
 Part = str | Marker
 Format = Callable[[Sequence[Message], Sequence[Tool]], Iterable[Part]]
@@ -28,12 +35,13 @@ _END = "\ud803"  # follows the text of a message that is to be continued
 
 
 class ChatTemplate:
-    """A chat format, with the tokens that end a reply and the syntax of its tool calls.
+    """A chat format, with the tokens that end a reply and the dialect in which it is written.
 
     `format(messages, tools)` yields the prompt as strings and Markers, ending where the reply
     starts. BOS is added if the file asks for it. `end_tokens` are spellings to add to the end
-    tokens that the file declares and the usual ones that it has. With `thoughts`, they are kept
-    apart from the answer. Without `system_role`, system text joins the next user turn.
+    tokens that the file declares and the usual ones that it has. `tool_syntax` and `thoughts` come
+    before what the hook `dialect` says. Without `system_role`, system text joins the next user
+    turn.
     """
 
     def __init__(
@@ -48,16 +56,16 @@ class ChatTemplate:
     ) -> None:
         extra = (id for id in map(tokenizer.token_id, end_tokens) if id is not None)
         self.end_tokens: frozenset[int] = tokenizer._vocabulary.ends.union(extra)
-        self.tool_syntax = tool_syntax
+        self.dialect = Dialect(thoughts=thoughts, calls=[tool_syntax] if tool_syntax else [])
         self._tokenizer = tokenizer
         self._format = format
-        self._plain_tools = tool_syntax is None
+        self._shows_tools = tool_syntax is not None
         self._system_role = system_role
         self._bos: bool | None = None
         self._limit: int | None = None  # a prompt of far more tokens is refused early
         self._own: FileFormat | None = None  # the template that a stock format stands in for
         self._declared = thoughts
-        self._detected = detect_thoughts(tokenizer, "")
+        self._in_words = ToolSyntax(tokenizer)
 
     @classmethod
     def from_file(
@@ -74,7 +82,7 @@ class ChatTemplate:
 
         `stock` lists a family's own formats. The first stands in for a missing template, and any
         of them for a template that writes the same prompts. `tool_syntax` and `thoughts` are the
-        Jinja's; what is not given is told from its text. `fallback` is Jinja for a file with none.
+        Jinja's. `fallback` is Jinja for a file with none.
         """
         own = FileFormat(file, tokenizer, fallback)
         if stock and own.missing:
@@ -85,24 +93,17 @@ class ChatTemplate:
                 template._bos = own.writes_bos or None
                 template._own = own
                 template._declared = template._declared or thoughts
+                template.dialect = replace(template.dialect, thoughts=template._declared)
                 return template
-        syntax = tool_syntax or detect_calls(tokenizer, own.tool_source)
-        template = cls(tokenizer, own, tool_syntax=syntax)
-        template._declared = thoughts
-        template._detected = detect_thoughts(tokenizer, own.source)
-        if isinstance(syntax, Fenced):
-            template._plain_tools = True
-        elif tool_syntax is None and "tool_calls" not in own.tool_source:
-            own.writes_calls = syntax
-        return template
+        return cls(tokenizer, own, tool_syntax=tool_syntax, thoughts=thoughts)._speaking([])
 
-    def with_generic_tools(self) -> Self:
-        """This template if it has a tool syntax, or else one that asks for calls in plain words."""
-        if self.tool_syntax is not None:
-            return self
-        template = copy.copy(self)
-        template.tool_syntax = ToolSyntax(self._tokenizer)
-        return template
+    @property
+    def call_syntaxes(self) -> Sequence[ToolSyntax]:
+        """The one that is written and forced, and then the others that are read.
+
+        A format that shows no tools is told of them in words, which ask for bare JSON.
+        """
+        return self.dialect.calls if self._shows_tools else (self._in_words, *self.dialect.calls)
 
     def encode(
         self,
@@ -112,7 +113,7 @@ class ChatTemplate:
         replies: Mapping[str, Sequence[int]] | None = None,
         think: bool | None = None,
         template_options: Mapping[str, Any] | None = None,
-        continue_final_message: bool = False,
+        continue_final_message: bool | None = False,
     ) -> list[int]:
         """The prompt, ready for the reply.
 
@@ -123,10 +124,13 @@ class ChatTemplate:
         turns, offered = read_messages(messages), read_tools(tools)
         if style.continuing:
             _check_last(turns)
-        if self._plain_tools or self.tool_syntax is None:
-            turns, offered = as_plain_turns(turns, offered), []
+        if self._limit is not None and len(turns) > self._limit + COUNTED_EXCESS:
+            raise FarPastContextError(len(turns), self._limit)
+        turns = results_in_order(turns)
+        if self._shows_tools:
+            turns = with_valid_ids(turns, self.dialect.calls[0])
         else:
-            turns = with_valid_ids(turns, self.tool_syntax)
+            turns, offered = as_plain_turns(turns, offered), []
         if not self._system_role:
             turns = system_as_user(turns)
         parts = self._prompt(turns, offered, style)
@@ -138,7 +142,25 @@ class ChatTemplate:
         ids = self._tokenizer._ids(spliced or parts, chat=True, limit=self._limit)
         return self._tokenizer._with_bos(ids, self._bos)
 
-    # These three are shared with the runtime.
+    # These five are shared with the runtime.
+
+    @property
+    def _source(self) -> str:
+        """The text of the Jinja template, by which plugins know its dialect."""
+        own = self._format if isinstance(self._format, FileFormat) else self._own
+        return own.text if own else ""
+
+    def _speaking(self, dialects: Sequence[Dialect]) -> Self:
+        """A copy in which these fill in what its own dialect leaves unsaid."""
+        template = copy.copy(self)
+        template.dialect = dialect = Dialect._merged([self.dialect, *dialects])
+        extra = map(self._tokenizer.token_id, dialect.end_tokens)
+        template.end_tokens = self.end_tokens.union(id for id in extra if id is not None)
+        if isinstance(self._format, FileFormat):
+            template._format = own = copy.copy(self._format)
+            own.dialect = dialect
+            template._shows_tools |= bool(dialect.calls) and own.reads({"tools": None})
+        return template
 
     def _replaced(self, file: ModelFile) -> "ChatTemplate":
         """The template of this file, with what the plugin knew of the model."""
@@ -148,8 +170,7 @@ class ChatTemplate:
 
     def _thoughts_for(self, style: Style) -> ThoughtSyntax | None:
         """The syntax of thoughts, if they are to be kept apart."""
-        detected, hidden = self._detected
-        return self._declared or (detected if hidden or style.think else None)
+        return self.dialect.thoughts or (ThoughtSyntax() if style.think else None)
 
     def _begun(self, messages: Any, style: Style) -> tuple[Place | None, str]:
         """Where a message that is continued leaves the model, and its answer so far."""
@@ -162,10 +183,10 @@ class ChatTemplate:
     def _prompt(self, turns: Sequence[Message], tools: Sequence[Tool], style: Style) -> list[Part]:
         if style.continuing:
             return self._continued(turns, tools, style)
-        thoughts, options = self._declared or self._detected[0], style.options
-        if style.think is False and thoughts.header_end:  # it always thinks, but can be brief
-            options = {"reasoning_effort": "low", **options}
-        parts = self._render(turns, tools, options)
+        thoughts = self.dialect.thoughts or ThoughtSyntax()
+        parts = self._render(turns, tools, self._variables(style.think, style.options))
+        if style.think and thoughts.prefill and not _ends_with(parts, thoughts.open):
+            return _joined([*parts, *self._parts(thoughts.open + thoughts.gap)])
         if style.think is False and not thoughts.header_end:
             ending = thoughts.gap + thoughts.close + thoughts.after
             if _ends_with(parts, thoughts.open):  # the template has no switch
@@ -174,6 +195,12 @@ class ChatTemplate:
                 return _joined([*parts, *self._parts(thoughts.open + thoughts.gap + ending)])
         return parts
 
+    def _variables(self, think: bool | None, options: Mapping[str, Any]) -> dict[str, Any]:
+        if think is None:
+            return dict(options)
+        switches = self.dialect.think_on if think else self.dialect.think_off
+        return {**switches, **options, "enable_thinking": think}
+
     def _continued(
         self, turns: Sequence[Message], tools: Sequence[Tool], style: Style
     ) -> list[Part]:
@@ -181,7 +208,7 @@ class ChatTemplate:
         thoughts = self._thoughts_for(style)
         thought, answer = thoughts._begun(last) if thoughts else (None, None)
         if thoughts and thought is not None and earlier:  # formats drop thoughts, so write it here
-            parts = self._render(earlier, tools, {**style.options, "enable_thinking": True})
+            parts = self._render(earlier, tools, self._variables(True, style.options))
             if not _ends_with(parts, thoughts.open):
                 parts += self._parts(thoughts.open + thoughts.gap)
             parts.append(thought)
@@ -190,7 +217,8 @@ class ChatTemplate:
                 parts += [*self._parts(ending), answer]
             return _joined(parts)
         turns = [*earlier, replace(last, content=last.content + _END)]
-        parts = self._render(turns, tools, {**style.options, "add_generation_prompt": False})
+        options = self._variables(style.think, style.options)
+        parts = self._render(turns, tools, {**options, "add_generation_prompt": False})
         for index, part in enumerate(parts):
             if isinstance(part, str) and _END in part:
                 return _joined([*parts[:index], part.partition(_END)[0]])

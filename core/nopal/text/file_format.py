@@ -1,19 +1,21 @@
 """The Jinja template in a model's file, as a chat format."""
 
+import copy
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
-from nopal.errors import InputError, ModelError, NopalError
+from nopal.errors import InputError, ModelError, NopalError, PluginError
 from nopal.files import ModelFile
 from nopal.text import marks
 from nopal.text.building import building
+from nopal.text.dialect import Dialect
 from nopal.text.messages import Message, Tool
+from nopal.text.parameters import flattened
 from nopal.text.tokenizer import MAX_PROMPT_CHARS, Marker, Tokenizer, checked_text
-from nopal.text.tools import ToolSyntax
-from nopal.text.turns import one_call_a_turn, prose_as_thought, system_as_user, taking_turns
+from nopal.text.turns import one_call_a_turn, one_system_turn, system_as_user, taking_turns
 
 if TYPE_CHECKING:
     from nopal.text.jinja.sandbox import Template
@@ -27,6 +29,8 @@ _CHATML = (
 # Lone surrogates are refused in all input, so they are free for use as marks.
 _BREAK = "\ud800"  # inside a control token's spelling, keeps it text
 _TRACER = "\ud802"
+
+_SHOWS_CALLS = r"tool_calls\b|\bmessages?(\[[^]]*:[^]]*\])?\s*\|\s*tojson"
 
 _TURNS = [Message("user", "One"), Message("assistant", "Two"), Message("user", "Three")]
 _SYSTEM = [Message("system", "Zero"), _TURNS[0]]
@@ -72,7 +76,8 @@ class FileFormat:
             source = fallback or (_CHATML if chatml else "")
         self.source = source if isinstance(source, str) else ""
         self.tool_source = second if isinstance(second, str) and second.strip() else self.source
-        self.writes_calls: ToolSyntax | None = None  # for a template that leaves them out
+        self.text = "\n".join(dict.fromkeys((self.source, self.tool_source)))
+        self.dialect = Dialect()
         self._compiled: dict[str, Template] = {}
         self._sampled: list[Sample] | None = None
 
@@ -81,8 +86,8 @@ class FileFormat:
     ) -> list[str | Marker]:
         if re.search(r"tool_calls(\[0\]|\s*\|\s*length == 1)", self.tool_source):
             messages = one_call_a_turn(messages)
-        if "<|channel" in self.tool_source:
-            messages = prose_as_thought(messages)
+        if re.search(r"\.properties\b|\[.properties.\]", self.tool_source):
+            tools = [*map(_flattened, tools)]
         try:
             return self._with_system(messages, tools, options)
         except (InputError, ModelError) as error:
@@ -99,14 +104,20 @@ class FileFormat:
 
     def reads(self, options: Options) -> bool:
         """Whether the template mentions any of these variables."""
-        return not options.keys().isdisjoint(re.findall(r"\w+", self.source + self.tool_source))
+        return not options.keys().isdisjoint(re.findall(r"\w+", self.text))
 
     def _with_system(
         self, messages: Sequence[Message], tools: Sequence[Tool], options: Options
     ) -> list[str | Marker]:
-        if not self._keeps_system(messages, tools, options):
-            messages = system_as_user(messages)
-        return self._parts(messages, tools, options)
+        """With as much of the system text in its own role as the template will take."""
+        joined = one_system_turn(messages)
+        first = int(joined[0].role == "system")
+        tried: list[Sequence[Message]] = []
+        for turns in messages, joined, [*joined[:first], *system_as_user(joined[first:])]:
+            if turns not in tried and self._keeps_system(turns, tools, options):
+                return self._parts(turns, tools, options)
+            tried.append(turns)
+        return self._parts(system_as_user(messages), tools, options)
 
     def agrees_with(
         self, format: Callable[[Sequence[Message], Sequence[Tool]], Iterable[str | Marker]]
@@ -170,15 +181,25 @@ class FileFormat:
     def _render(self, messages: Sequence[Message], tools: Sequence[Tool], options: Options) -> str:
         with_tools = tools or any(message.tool_calls for message in messages)
         source = self.tool_source if with_tools else self.source
+        turns, listed = [self._as_dict(message, source) for message in messages], list(tools)
+        if self.dialect.reshape:
+            turns, listed = copy.deepcopy((turns, listed))
+            try:
+                self.dialect.reshape(turns, listed)
+            except Exception as error:
+                name = self.dialect.reshape.__module__
+                raise PluginError(
+                    f"hook 'dialect': reshape from {name} failed: {error!r}"
+                ) from error
         variables = {
             "documents": None,
             "bos_token": self._spelling(self._tokenizer.bos_id),
             "eos_token": self._spelling(self._tokenizer.eos_id),
             **self._tokenizer._named_tokens,
             "add_generation_prompt": True,
-            "tools": self._as_text(list(tools)) or None,
+            "tools": self._as_text(listed) or None,
             **self._as_text(dict(options)),
-            "messages": [self._as_dict(message, source) for message in messages],
+            "messages": self._as_text(turns),
         }
         return self._template(source).render(**variables)
 
@@ -203,33 +224,40 @@ class FileFormat:
             "name": message.name,
             "reasoning_content": message.reasoning,
         }
-        # Templates that use this key refuse it beside both content and calls.
-        if message.reasoning and ".thinking" in source and not (calls and message.content):
-            optional["thinking"] = message.reasoning
+        content = message.content
+        if calls and self.dialect.calls and not re.search(_SHOWS_CALLS, source):
+            content += self.dialect.calls[0]._write(message.tool_calls)  # it would leave them out
         present = {key: value for key, value in optional.items() if value}
-        turn: dict[str, Any] = self._as_text(
-            {"role": message.role, "content": message.content, **present}
-        )
-        if calls and self.writes_calls:
-            turn["content"] += "".join(
-                self._as_text(run) if isinstance(run, str) else self._spelling(run)
-                for run in marks.runs(self.writes_calls._write(message.tool_calls))
-            )
-        return turn
+        return {"role": message.role, "content": content, **present}
 
     def _spelling(self, id: int | None) -> str:
         return "" if id is None else self._tokenizer.token(id)
 
     def _as_text(self, value: Any) -> Any:
-        """Break each control token's spelling in the value, so that it will not be found."""
+        """Break each control token's spelling in the value, so that it will not be found.
+
+        One that is there as a mark is ours, and is spelt whole.
+        """
         if isinstance(value, dict):
             return {self._as_text(key): self._as_text(item) for key, item in value.items()}
         if isinstance(value, list):
             return [self._as_text(item) for item in value]
         if not isinstance(value, str):
             return value
-        cuts = [0, *(start + 1 for start in self._tokenizer._controls.starts(value)), len(value)]
-        return _BREAK.join(value[start:stop] for start, stop in pairwise(cuts))
+        if value.isascii():
+            return self._broken(value)
+        runs = marks.runs(value)
+        return "".join(self._broken(r) if isinstance(r, str) else self._spelling(r) for r in runs)
+
+    def _broken(self, text: str) -> str:
+        cuts = [0, *(start + 1 for start in self._tokenizer._controls.starts(text)), len(text)]
+        return _BREAK.join(text[start:stop] for start, stop in pairwise(cuts))
+
+
+def _flattened(tool: Tool) -> Tool:
+    if not (parameters := tool["function"].get("parameters")):
+        return tool
+    return {**tool, "function": {**tool["function"], "parameters": flattened(parameters)}}
 
 
 def _filled(tool: Tool) -> Tool:

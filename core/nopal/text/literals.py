@@ -1,82 +1,135 @@
-"""Values as models write them in calls: JSON, Python's literals, and keys without quotes.
-
-Each function returns a value and where it ends, or raises ValueError.
-"""
+"""Turn values as models write them into JSON, as they come: JSON itself, Python's literals, and
+keys without quotes."""
 
 import json
 import re
-from contextlib import suppress
+from collections.abc import Callable
 from typing import Any
 
-_JSON = json.JSONDecoder(strict=False)
-_SPACE = re.compile(r"\s*")
-_STRING = re.compile(r"""(["'])((?:(?!\1)[^\\]|\\.)*+)\1""", re.DOTALL)
-_ESCAPE = re.compile(r"\\(u[0-9a-fA-F]{4}|x[0-9a-fA-F]{2}|.)", re.DOTALL)
-_ESCAPED = {"n": "\n", "t": "\t", "r": "\r", "\\": "\\", "'": "'", '"': '"'}
-_KEY = re.compile(r"[^:=,(){}\[\]]+")
-_PYTHON = {"True": True, "False": False, "None": None}
+from nopal.text import marks
+from nopal.text.cursor import Cursor, MalformedError, Reading
+from nopal.text.messages import MAX_JSON_DEPTH, to_json
+
+_WORD = re.compile(r"[\w.+-]*")
+_KEY = re.compile(r"[^:=,(){}\[\]\ud800-\udfff]*")
+_JSON_WORD = re.compile(r"true|false|null|-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?")
+_PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
+_HEX = re.compile("[0-9a-fA-F]+")
 
 
-def skip(text: str, at: int) -> int:
-    return found.end() if (found := _SPACE.match(text, at)) else at
+class LiteralReader:
+    """Gives `emit` the JSON in parts. `quote` is a marker on both sides of a string that has no
+    escapes, and `spell` turns the marks in a string into text."""
 
+    def __init__(
+        self,
+        cursor: Cursor,
+        emit: Callable[[str], None],
+        spell: Callable[[str], str],
+        quote: str = "",
+    ) -> None:
+        self._cursor, self._emit, self._spell, self._quote = cursor, emit, spell, quote
 
-def read_json(text: str, at: int) -> tuple[Any, int]:
-    return _JSON.raw_decode(text, skip(text, at))
-
-
-def read_value(text: str, at: int, quote: str = "") -> tuple[Any, int]:
-    """`quote` is a marker that stands on both sides of a string with no escapes."""
-    at = skip(text, at)
-    if quote and text.startswith(quote, at):
-        end = text.index(quote, at + len(quote))
-        return text[at + len(quote) : end], end + len(quote)
-    with suppress(ValueError):
-        return read_json(text, at)
-    if found := _STRING.match(text, at):
-        return _ESCAPE.sub(_unescape, found[2]), found.end()
-    if text.startswith("{", at):
-        return read_pairs(text, at + 1, ":", "}", quote)
-    if text.startswith(("[", "("), at):
-        close, items = "]" if text[at] == "[" else ")", []
-        at = skip(text, at + 1)
-        while not text.startswith(close, at):
-            item, at = read_value(text, at, quote)
-            items.append(item)
-            at = _past_comma(text, at, close)
-        return items, at + 1
-    for word, value in _PYTHON.items():
-        if text.startswith(word, at):
-            return value, at + len(word)
-    raise ValueError("not a value")
-
-
-def read_pairs(
-    text: str, at: int, sign: str, close: str, quote: str = ""
-) -> tuple[dict[str, Any], int]:
-    """Keys and values with `sign` between them, from after the opening bracket."""
-    pairs, at = {}, skip(text, at)
-    while not text.startswith(close, at):
-        if text.startswith(("'", '"', quote or '"'), at):
-            key, at = read_value(text, at, quote)
-        elif found := _KEY.match(text, at):
-            key, at = found[0].strip(), found.end()
+    def value(self, depth: int = 0) -> Reading[None]:
+        cursor = self._cursor
+        if depth > MAX_JSON_DEPTH:
+            raise MalformedError
+        if (yield from self._string()):
+            return
+        if (yield from cursor.take("{")):
+            yield from self.pairs(":", "}", depth)
+        elif (yield from cursor.take("[")):
+            yield from self._items("]", depth)
+        elif (yield from cursor.take("(")):
+            yield from self._items(")", depth)
         else:
-            raise ValueError("not a key")
-        if not text.startswith(sign, at := skip(text, at)):
-            raise ValueError("a key has no value")
-        pairs[key], at = read_value(text, at + 1, quote)
-        at = _past_comma(text, at, close)
-    return pairs, at + 1
+            word = yield from cursor.run(_WORD)
+            if not _JSON_WORD.fullmatch(word := _PYTHON_WORDS.get(word, word)):
+                raise MalformedError
+            self._emit(word)
+
+    def pairs(self, assign: str, close: str, depth: int = 0) -> Reading[None]:
+        """An object, from after its opening bracket."""
+        cursor, comma = self._cursor, ""
+        self._emit("{")
+        while not (yield from cursor.take(close)):
+            self._emit(comma)
+            if not (yield from self._string()):
+                if not (key := (yield from cursor.run(_KEY)).strip()):
+                    raise MalformedError
+                self._emit(to_json(key))
+            yield from cursor.expect(assign)
+            self._emit(": ")
+            yield from self.value(depth + 1)
+            comma = yield from self._comma(close)
+        self._emit("}")
+
+    def text(self, text: str) -> None:
+        """A part of a string."""
+        self._emit(to_json(self._spell(text))[1:-1])
+
+    def _items(self, close: str, depth: int) -> Reading[None]:
+        comma = ""
+        self._emit("[")
+        while not (yield from self._cursor.take(close)):
+            self._emit(comma)
+            yield from self.value(depth + 1)
+            comma = yield from self._comma(close)
+        self._emit("]")
+
+    def _comma(self, close: str) -> Reading[str]:
+        if not (yield from self._cursor.sees(close)):
+            yield from self._cursor.expect(",")
+        return ", "
+
+    def _string(self) -> Reading[bool]:
+        cursor = self._cursor
+        yield from cursor.space()
+        for quote in filter(None, (self._quote, '"', "'")):
+            if (yield from cursor.exactly(quote)):
+                break
+        else:
+            return False
+        self._emit('"')
+        stops = [quote] if quote == self._quote else [quote, "\\"]
+        while True:
+            at, found = marks.first(cursor.text, cursor.at, stops)
+            self.text(cursor.text[cursor.at : at])
+            cursor.at = at + len(found)
+            if found == quote:
+                self._emit('"')
+                return True
+            yield from self._escape() if found else cursor.more()
+
+    def _escape(self) -> Reading[None]:
+        code = yield from self._cursor.need(1)
+        if code in "ux":
+            digits = yield from self._cursor.need(4 if code == "u" else 2)
+            if not _HEX.fullmatch(digits):
+                raise MalformedError
+            self._emit(f"\\u{digits:0>4}")
+        elif code in 'bfnrt"\\':
+            self._emit("\\" + code)
+        elif code in "'/":
+            self._emit(code)
+        else:  # as in Python, the backslash stays
+            self._emit("\\\\")
+            self._cursor.at -= 1
 
 
-def _past_comma(text: str, at: int, close: str) -> int:
-    at = skip(text, at)
-    if not text.startswith((",", close), at):
-        raise ValueError("a comma is missing")
-    return skip(text, at + 1) if text[at] == "," else at
+def read_value(cursor: Cursor, spell: Callable[[str], str] = str) -> Reading[Any]:
+    """One value, given only when it is whole."""
+    parts: list[str] = []
+    yield from LiteralReader(cursor, parts.append, spell).value()
+    return json.loads("".join(parts))
 
 
-def _unescape(found: re.Match[str]) -> str:
-    code = found[1]
-    return chr(int(code[1:], 16)) if len(code) > 1 else _ESCAPED.get(code, found[0])
+def parse_value(text: str) -> Any:
+    """The value that is the whole of this text. Raises ValueError if there is none."""
+    cursor = Cursor(text, ended=True)
+    try:
+        next(read_value(cursor))
+    except StopIteration as done:
+        if not text[cursor.at :].strip():
+            return done.value
+    raise MalformedError

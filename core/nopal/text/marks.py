@@ -5,11 +5,13 @@ marker that the vocabulary lacks, or types as a word, is just its spelling.
 """
 
 import re
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Sequence
+from functools import lru_cache
 
 from nopal.text.tokenizer import Marker, Tokenizer
 
 _MARK = re.compile("([\ud800-\udbff][\udc00-\udfff])")
+_WORD = re.compile(r"[\ud800-\udbff][\udc00-\udfff]|[^\s\ud800-\udfff]+")
 
 
 def mark(id: int) -> str:
@@ -23,6 +25,16 @@ def marked(tokenizer: Tokenizer, spelling: str) -> str:
 
 def unmarked(text: str) -> str:
     return _MARK.sub("", text)
+
+
+def spelt(tokenizer: Tokenizer, text: str) -> str:
+    return "".join(run if isinstance(run, str) else tokenizer.token(run) for run in runs(text))
+
+
+@lru_cache(maxsize=1024)
+def words(text: str) -> tuple[str, ...]:
+    """The control tokens, and the runs of text between them and whitespace."""
+    return tuple(_WORD.findall(text))
 
 
 def runs(text: str) -> list[str | int]:
@@ -57,12 +69,16 @@ def compact(text: str) -> str:
     return "".join(text.split())
 
 
-def partly_at(text: str, markers: Iterable[str]) -> int:
-    """Where the text ends in the start of a marker; its length if it does not."""
-    found = len(text)
+def first(text: str, start: int, markers: Sequence[str]) -> tuple[int, str]:
+    """Where the first marker is, and which. Failing that, where one may be starting, or the end."""
+    at, found = len(text), ""
     for marker in markers:
-        at = text.find(marker[0], max(0, len(text) - len(marker)))
-        while at >= 0 and not marker.startswith(text[at:]):
-            at = text.find(marker[0], at + 1)
-        found = found if at < 0 else min(found, at)
-    return found
+        if 0 <= (place := text.find(marker, start, at + len(marker) - 1)) < at:
+            at, found = place, marker
+    for marker in markers:
+        place = text.find(marker[0], max(start, len(text) - len(marker) + 1), at)
+        while place >= 0 and not marker.startswith(text[place:]):
+            place = text.find(marker[0], place + 1, at)
+        if place >= 0 and not found:
+            at = place
+    return at, found

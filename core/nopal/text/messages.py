@@ -1,6 +1,7 @@
 """OpenAI-style messages and tools, checked and put into one shape."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +13,8 @@ MAX_MESSAGES = 65_536
 MAX_JSON_DEPTH = 64
 ROLES = ("system", "developer", "user", "assistant", "tool")
 _REASONING = ("reasoning_content", "reasoning", "thinking")
+# Where other APIs put what is not text. Any other unknown key is only a client's note.
+_MEDIA = re.compile(r"(input_)?(image|audio|video|file|document|attachment)(s|_url|_data)?")
 
 Tool = dict[str, Any]  # {"type": "function", "function": {"name": ..., ...}}
 
@@ -99,6 +102,9 @@ def _message(index: int, message: Any, unanswered: list[str]) -> Message:
         raise InputError(f"{where}.role must be one of {', '.join(ROLES)}, not {role!r:.80}")
     if message.get("function_call"):
         raise InputError(f"{where}.function_call is not supported; use tool_calls")
+    for field, value in message.items():
+        if isinstance(field, str) and _MEDIA.fullmatch(field) and not _is_empty(value):
+            raise InputError(f"{where} has {field!r}, but the model takes only text")
     calls = tuple(
         _call(f"{where}.tool_calls[{n}]", call, f"call_{index}_{n}")
         for n, call in enumerate(_list(f"{where}.tool_calls", message.get("tool_calls") or ()))
@@ -107,9 +113,10 @@ def _message(index: int, message: Any, unanswered: list[str]) -> Message:
         raise InputError(f"{where} has tool_calls, so its role must be assistant, not {role}")
     key = next((key for key in _REASONING if message.get(key)), None)
     reasoning = checked_text(f"{where}.{key}", message[key]) if key and role == "assistant" else ""
-    if "content" not in message and not calls and not reasoning:
+    refusal = message.get("refusal") if role == "assistant" else None
+    if "content" not in message and not refusal and not calls and not reasoning:
         raise InputError(f"{where} has no content")
-    answers = ""
+    answers, content = "", message.get("content")
     if role == "tool":
         next_call = unanswered.pop() if unanswered else ""
         answers = checked_text(f"{where}.tool_call_id", message.get("tool_call_id") or next_call)
@@ -119,7 +126,7 @@ def _message(index: int, message: Any, unanswered: list[str]) -> Message:
         unanswered[:] = [call.id for call in reversed(calls)]
     return Message(
         "system" if role == "developer" else role,
-        _content(f"{where}.content", message.get("content")),
+        _content(f"{where}.content", refusal if content is None else content),
         calls,
         answers,
         checked_text(f"{where}.name", message.get("name") or ""),
@@ -127,14 +134,18 @@ def _message(index: int, message: Any, unanswered: list[str]) -> Message:
     )
 
 
+def _is_empty(value: Any) -> bool:
+    return value is None or (isinstance(value, str | bytes | list | tuple | dict) and not value)
+
+
 def _content(where: str, content: Any) -> str:
     if not isinstance(content, list | tuple):
         return "" if content is None else checked_text(where, content)
     texts = []
     for index, part in enumerate(content):
-        if (kind := _dict(f"{where}[{index}]", part).get("type")) != "text":
+        if (kind := _dict(f"{where}[{index}]", part).get("type")) not in ("text", "refusal"):
             raise InputError(f"{where}[{index}] has the type {kind!r:.80}; only text is supported")
-        texts.append(checked_text(f"{where}[{index}].text", part.get("text")))
+        texts.append(checked_text(f"{where}[{index}].{kind}", part.get(kind)))
     check_length(where, sum(map(len, texts)))
     return "\n\n".join(filter(None, texts))
 
@@ -144,11 +155,13 @@ def _call(where: str, call: Any, default_id: str) -> ToolCall:
     id = checked_text(f"{where}.id", call.get("id") or default_id)
     where, arguments = f"{where}.function.arguments", function.get("arguments") or {}
     if isinstance(arguments, str):
-        checked_text(where, arguments)
+        text = checked_text(where, arguments)
         try:
-            arguments = json.loads(arguments)
-        except (ValueError, RecursionError) as error:
-            raise InputError(f"{where} is not valid JSON: {error}") from error
+            arguments = json.loads(text.strip() or "{}")
+        except (ValueError, RecursionError):
+            arguments = text
+        if not isinstance(arguments, dict):  # as from a call that was cut short
+            arguments = {} if arguments is None else {"invalid_json": text}
     return ToolCall(function["name"], plain_json(where, dict(_dict(where, arguments))), id)
 
 

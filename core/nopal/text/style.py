@@ -30,8 +30,5 @@ class Style:
         asked = options.get("enable_thinking")
         if isinstance(asked, bool) and think is (not asked):
             raise InputError(f"think is {think}, but template_options has enable_thinking {asked}")
-        if think is not None:
-            options["enable_thinking"] = think
-        elif asked is False:
-            think = False
+        think = asked if think is None and isinstance(asked, bool) else think
         return cls(think, bool(continue_final_message), options)

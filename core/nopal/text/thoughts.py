@@ -1,8 +1,8 @@
 """How a model sets its thoughts apart from its answer."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Literal, Self
+from dataclasses import KW_ONLY, dataclass, replace
+from typing import Any, Literal, Self
 
 from nopal.errors import PluginError
 from nopal.text import marks
@@ -18,8 +18,9 @@ class ThoughtSyntax:
     """The text that opens a thought, and the text that closes it. Either may hold markers.
 
     `gap` is the whitespace inside both, and `after` what the model writes between a thought and
-    what follows. With `header_end`, each part of a reply has a header that ends so, and `answer`
-    is the header of the answer.
+    what follows. `answer` and `answer_end` enclose an answer. With `header_end`, each part of a
+    reply has a header that ends so, and `close` ends any of them. With `prefill`, a prompt that
+    asks for a thought opens it, for a template that cannot always ask.
     """
 
     open: str = "<think>"
@@ -28,22 +29,37 @@ class ThoughtSyntax:
     after: str = "\n\n"
     answer: str = ""
     header_end: str = ""
+    _: KW_ONLY
+    answer_end: str = ""
+    prefill: bool = False
 
     def __post_init__(self) -> None:
         if not all(isinstance(text, str) and text.strip() for text in (self.open, self.close)):
             raise PluginError("a ThoughtSyntax needs a text to open a thought and one to close it")
 
+    def shown_by(self, template: str, tokenizer: Tokenizer) -> bool:
+        """Whether the template has these markers, or they are control tokens of the vocabulary."""
+        controls = all(marks.ids_in(marks.marked(tokenizer, m)) for m in (self.open, self.close))
+        return controls or self.open in template or (self.close in template and not self.header_end)
+
+    @property
+    def _texts(self) -> dict[str, str]:
+        return {key: value for key, value in vars(self).items() if isinstance(value, str)}
+
     def _marked(self, tokenizer: Tokenizer) -> Self:
-        return replace(self, **{k: marks.marked(tokenizer, v) for k, v in vars(self).items()})
+        texts: dict[str, Any] = {
+            key: marks.marked(tokenizer, text) for key, text in self._texts.items()
+        }
+        return replace(self, **texts)
 
     def _place(self, tokenizer: Tokenizer, prompt: Sequence[int]) -> Place:
-        tail = prompt[-48:]
-        known = (id for id in tail if id < tokenizer.vocab_size)
-        ending = marks.from_ids(tokenizer, known, marks.ids_in(self.open, self.close))
+        marked = self._marked(tokenizer)
+        known = (id for id in prompt[-48:] if id < tokenizer.vocab_size)
+        ending = marks.from_ids(tokenizer, known, marks.ids_in(marked.open, marked.close))
         ending = marks.compact(ending)
-        if ending.endswith(marks.compact(self.open)):
+        if ending.endswith(marks.compact(marked.open)):
             return "thought"
-        return "after" if ending.endswith(marks.compact(self.close)) else "start"
+        return "after" if ending.endswith(marks.compact(marked.close)) else "start"
 
     def _begun(self, message: Message) -> tuple[str | None, str | None]:
         """The thought and the answer of a message to continue. What has not begun is None."""
@@ -54,34 +70,3 @@ class ThoughtSyntax:
         if message.reasoning:
             return message.reasoning, message.content or None
         return None, message.content
-
-
-CHANNELS = ThoughtSyntax(
-    "<|channel|>analysis<|message|>",
-    "<|end|>",
-    gap="",
-    after="<|start|>assistant",
-    answer="<|channel|>final<|message|>",
-    header_end="<|message|>",
-)
-# Each with the markers that tell it from the others.
-_KNOWN = {
-    ("<|channel|>", "<|message|>"): CHANNELS,
-    ("<|channel>", "<channel|>"): ThoughtSyntax("<|channel>thought", "<channel|>", after=""),
-    ("<think>", "</think>"): ThoughtSyntax(),
-    ("[THINK]", "[/THINK]"): ThoughtSyntax("[THINK]", "[/THINK]", gap="", after=""),
-}
-
-
-def detect_thoughts(tokenizer: Tokenizer, source: str) -> tuple[ThoughtSyntax, bool]:
-    """The syntax that a template or the vocabulary shows, and whether its markers are control
-    tokens, which would be lost if the thought were left in the text."""
-
-    def controls(markers: Sequence[str]) -> bool:
-        ids = map(tokenizer.token_id, markers)
-        return all(id is not None and tokenizer.is_control(id) for id in ids)
-
-    shown = [markers for markers in _KNOWN if any(marker in source for marker in markers)]
-    for markers in (*shown, *filter(controls, _KNOWN)):
-        return _KNOWN[markers], controls(markers)
-    return ThoughtSyntax(), False

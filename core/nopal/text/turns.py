@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import dropwhile, groupby
 
 from nopal.text.messages import Message, Tool, to_json
 from nopal.text.tools import ToolSyntax
@@ -104,15 +105,40 @@ def one_call_a_turn(messages: Sequence[Message]) -> list[Message]:
     return [*turns, *waiting.values()]
 
 
-def prose_as_thought(messages: Sequence[Message]) -> list[Message]:
-    """Since the last user turn, what was said beside a call goes into the thought before it.
+def one_system_turn(messages: Sequence[Message]) -> list[Message]:
+    """With the system messages at the start joined."""
+    count = next((n for n, m in enumerate(messages) if m.role != "system"), len(messages))
+    text = "\n\n".join(message.content for message in messages[:count] if message.content)
+    return [replace(messages[0], content=text), *messages[count:]] if count else list(messages)
 
-    Formats with channels have no other place for it while the model's turn is still open.
+
+def results_in_order(messages: Sequence[Message]) -> list[Message]:
+    """With results straight after the turn that called for them, in the order of its calls.
+
+    Most templates show no ids. Some clients send each call, and the text beside them, as a message
+    of its own.
     """
-    last = max((n for n, message in enumerate(messages) if message.role == "user"), default=-1)
-    return [
-        replace(m, content="", reasoning="\n\n".join(filter(None, (m.reasoning, m.content))))
-        if n > last and m.tool_calls
-        else m
-        for n, m in enumerate(messages)
-    ]
+    turns: list[Message] = []
+    places: dict[str, int] = {}
+    for is_result, group in groupby(messages, lambda message: message.role == "tool"):
+        run = list(group)
+        if not is_result:
+            turns += run
+            continue
+        start = len(turns)
+        while start and turns[start - 1].role == "assistant":
+            start -= 1
+        said = list(dropwhile(lambda message: not message.tool_calls, turns[start:]))
+        if said:
+            calls = tuple(call for message in said for call in message.tool_calls)
+            places = {call.id: place for place, call in enumerate(calls)}
+            turns[-len(said) :] = [
+                replace(
+                    said[0],
+                    content="\n\n".join(m.content for m in said if m.content),
+                    reasoning="\n\n".join(m.reasoning for m in said if m.reasoning),
+                    tool_calls=calls,
+                )
+            ]
+        turns += sorted(run, key=lambda result: places.get(result.tool_call_id, len(places)))
+    return turns

@@ -1,7 +1,7 @@
 """Gemma's chats. Gemma 2 and 3 have no system role, thoughts or calls; Gemma 4 has all three."""
 
 from nopal.plugin import ModelFile, hookimpl
-from nopal.plugin.text import ChatTemplate, ThoughtSyntax, Tokenizer
+from nopal.plugin.text import ChatTemplate, Dialect, Literals, ThoughtSyntax, Tokenizer, ToolSyntax
 
 # For files that have lost their templates, by the marker that starts a turn.
 TURNS = {
@@ -27,6 +27,18 @@ TURNS = {
 {{ "" }}""",
 }
 THOUGHTS = ThoughtSyntax("<|channel>thought", "<channel|>", after="")
+ARGUMENTS = Literals("{}", assign=":", separator=",", quote='<|"|>', sort=True)
+
+
+@hookimpl
+def dialect(template: str, tokenizer: Tokenizer) -> Dialect:
+    call = "<|tool_call>call:{name}{arguments}<tool_call|>"
+    return Dialect(
+        thoughts=THOUGHTS if THOUGHTS.shown_by(template, tokenizer) else None,
+        calls=[ToolSyntax(tokenizer, call=call, notation=ARGUMENTS)]
+        if "<|tool_call>" in template
+        else [],
+    )
 
 
 @hookimpl

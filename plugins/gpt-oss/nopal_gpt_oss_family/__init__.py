@@ -3,10 +3,10 @@
 from dataclasses import replace
 
 from nopal.plugin import Architecture, Config, Layer, ModelFile, Rope, Value, hookimpl, ops
-from nopal_gpt_oss_family.chat import chat_template
+from nopal_gpt_oss_family.chat import chat_template, dialect
 from nopal_gpt_oss_family.checkpoints import adapter_layout, convert
 
-__all__ = ["adapter_layout", "chat_template", "convert"]
+__all__ = ["adapter_layout", "chat_template", "convert", "dialect"]
 
 LIMIT, SHARPNESS = 7.0, 1.702
 

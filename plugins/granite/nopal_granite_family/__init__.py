@@ -1,9 +1,10 @@
 """Granite: Llama's layers with four scales, none of them folded into the weights."""
 
 from nopal.plugin import Architecture, Config, Layer, ModelError, ModelFile, Rope, hookimpl
+from nopal_granite_family.chat import chat_template, dialect
 from nopal_granite_family.checkpoints import convert
 
-__all__ = ["convert"]
+__all__ = ["chat_template", "convert", "dialect"]
 
 
 @hookimpl

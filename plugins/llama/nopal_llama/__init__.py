@@ -1,10 +1,10 @@
 """Llama 2 and 3.x, SmolLM2 and TinyLlama. The core's plain decoder has their tensors' names."""
 
 from nopal.plugin import Architecture, Layer, ModelFile, Rope, hookimpl
-from nopal_llama.chat import chat_template
+from nopal_llama.chat import chat_template, dialect
 from nopal_llama.checkpoints import convert
 
-__all__ = ["chat_template", "convert"]
+__all__ = ["chat_template", "convert", "dialect"]
 
 
 @hookimpl

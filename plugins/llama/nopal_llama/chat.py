@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from nopal.plugin import ModelFile, hookimpl
-from nopal.plugin.text import ChatTemplate, Marker, Message, Tokenizer, ToolSyntax
+from nopal.plugin.text import ChatTemplate, Dialect, Marker, Message, Tokenizer, ToolSyntax
 
 # Llama 3.1 was trained on these words, missing space and all.
 TOOL_REQUEST = (
@@ -97,6 +97,16 @@ def tinyllama(messages: Sequence[Message], tools: object) -> Iterator[str | Mark
     yield "<|assistant|>\n"
 
 
+def _calls(tokenizer: Tokenizer) -> ToolSyntax:
+    return ToolSyntax(tokenizer, marker="<|python_tag|>", bare=True, arguments="parameters")
+
+
+@hookimpl
+def dialect(template: str, tokenizer: Tokenizer) -> Dialect | None:
+    ours = "ipython" in template and '"parameters"' in template and "<tool_call>" not in template
+    return Dialect(calls=[_calls(tokenizer)]) if ours else None
+
+
 @hookimpl
 def chat_template(file: ModelFile, tokenizer: Tokenizer) -> ChatTemplate | None:
     def has(*markers: str) -> bool:
@@ -108,16 +118,12 @@ def chat_template(file: ModelFile, tokenizer: Tokenizer) -> ChatTemplate | None:
     if has("<|begin_of_text|>", "<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>"):
         if not has("<|python_tag|>"):  # 3.0, which has no tools
             return ChatTemplate.from_file(file, tokenizer, stock=[ChatTemplate(tokenizer, llama3)])
-        syntax = ToolSyntax(tokenizer, marker="<|python_tag|>", bare=True, arguments="parameters")
+        syntax = _calls(tokenizer)
         stock = [
             ChatTemplate(tokenizer, partial(llama3, today=today), tool_syntax=syntax)
             for today in (_release_day, _today, None)  # 3.1, 3.2, and early files of 3.1
         ]
-        same_calls = all(word in source for word in ("tools", "ipython", '"parameters"'))
-        same_calls &= "tokenizer.chat_template.tool_use" not in file.metadata
-        return ChatTemplate.from_file(
-            file, tokenizer, stock=stock, tool_syntax=syntax if same_calls else None
-        )
+        return ChatTemplate.from_file(file, tokenizer, stock=stock)
     if source:  # the others' stock templates are exact, so the file's own is always right
         return None
     if has("<s>", "</s>"):

@@ -4,10 +4,10 @@ Mixtral has experts, and `mistral3` files sharpen attention as the position grow
 """
 
 from nopal.plugin import Architecture, Layer, ModelError, ModelFile, Value, hookimpl, ops
-from nopal_mistral.chat import chat_template
+from nopal_mistral.chat import chat_template, dialect
 from nopal_mistral.checkpoints import adapter_layout, convert
 
-__all__ = ["adapter_layout", "chat_template", "convert"]
+__all__ = ["adapter_layout", "chat_template", "convert", "dialect"]
 
 
 @hookimpl

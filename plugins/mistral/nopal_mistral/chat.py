@@ -7,7 +7,15 @@ from itertools import groupby
 from typing import Any
 
 from nopal.plugin import ModelFile, hookimpl
-from nopal.plugin.text import ChatTemplate, Marker, Message, ThoughtSyntax, Tokenizer, ToolSyntax
+from nopal.plugin.text import (
+    ChatTemplate,
+    Dialect,
+    Marker,
+    Message,
+    ThoughtSyntax,
+    Tokenizer,
+    ToolSyntax,
+)
 
 TOOL_MARKERS = (
     *("[AVAILABLE_TOOLS]", "[/AVAILABLE_TOOLS]"),
@@ -102,6 +110,33 @@ def _result(content: str) -> Any:
     return value
 
 
+def _listed_calls(tokenizer: Tokenizer) -> ToolSyntax:
+    return ToolSyntax(tokenizer, marker="[TOOL_CALLS]", array=True, id_length=9)
+
+
+def _thoughts_as_blocks(messages: list[dict[str, Any]], tools: object) -> None:
+    for message in messages:
+        if thought := message.get("reasoning_content"):
+            text = {"type": "text", "text": message["content"]}
+            message["content"] = [{"type": "thinking", "thinking": thought}, text]
+
+
+@hookimpl
+def dialect(template: str, tokenizer: Tokenizer) -> Dialect:
+    calls = []
+    if "[TOOL_CALLS]" in template:
+        named = ("[ARGS]", "[CALL_ID]{any}[ARGS]") if "[ARGS]" in template else ()
+        patterns = (f"[TOOL_CALLS]{{name}}{each}{{arguments}}" for each in named)
+        calls = [ToolSyntax(tokenizer, call=call, id_length=9) for call in patterns]
+        calls.append(_listed_calls(tokenizer))
+    blocks = "[THINK]" in template and "== 'thinking'" in template.replace('"', "'")
+    return Dialect(
+        thoughts=THOUGHTS if THOUGHTS.shown_by(template, tokenizer) else None,
+        calls=calls,
+        reshape=_thoughts_as_blocks if blocks else None,
+    )
+
+
 @hookimpl
 def chat_template(file: ModelFile, tokenizer: Tokenizer) -> ChatTemplate | None:
     def has(*markers: str) -> bool:
@@ -112,12 +147,9 @@ def chat_template(file: ModelFile, tokenizer: Tokenizer) -> ChatTemplate | None:
         return None  # only a fine-tune has ChatML's markers
     if not has("[INST]", "[/INST]"):
         return ChatTemplate.from_file(file, tokenizer, stock=[ChatTemplate(tokenizer, v1)])
-    thoughts = THOUGHTS if "[/THINK]" in source else None
     if has("[SYSTEM_PROMPT]", "[ARGS]", *TOOL_MARKERS):
-        return ChatTemplate.from_file(file, tokenizer, thoughts=thoughts, fallback=LATER)
-    syntax = None
-    if has(*TOOL_MARKERS):
-        syntax = ToolSyntax(tokenizer, marker="[TOOL_CALLS]", array=True, id_length=9)
+        return ChatTemplate.from_file(file, tokenizer, fallback=LATER)
+    syntax = _listed_calls(tokenizer) if has(*TOOL_MARKERS) else None
     space = " " if file.get("tokenizer.ggml.model", str) == "llama" else ""
     stock = ChatTemplate(tokenizer, partial(v3, space=space), tool_syntax=syntax)
-    return ChatTemplate.from_file(file, tokenizer, stock=[stock], thoughts=thoughts)
+    return ChatTemplate.from_file(file, tokenizer, stock=[stock])

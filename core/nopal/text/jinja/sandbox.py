@@ -95,8 +95,29 @@ def _through(filter: str, node: nodes.Expr) -> nodes.Filter:
     return nodes.Filter(node, filter, [], [], None, None, lineno=node.lineno)
 
 
+def _end_early(loop: nodes.For) -> None:
+    """Templates search with a flag, `{% if not ns.found %}`, where Python would break.
+
+    Once a turn does nothing because of such a flag, no later one can do anything. Searching the
+    whole conversation for each message would take a time that grows with its square.
+    """
+    match loop:
+        case nodes.For(
+            target=nodes.Name(name=item), body=[nodes.If() as only], else_=[], test=None
+        ):
+            flag = only.test.node if isinstance(only.test, nodes.Not) else only.test
+            match flag:
+                case nodes.Getattr(node=nodes.Name(name=owner)) if owner not in (item, "loop"):
+                    if not only.body:
+                        only.body = [nodes.Break()]
+                    elif not only.elif_ and not only.else_:
+                        only.else_ = [nodes.Break()]
+
+
 class _Metering(NodeTransformer):
     def generic_visit(self, node: nodes.Node, *args: Any, **kwargs: Any) -> nodes.Node:
+        if isinstance(node, nodes.For):
+            _end_early(node)
         super().generic_visit(node)
         if isinstance(node, nodes.EvalContextModifier):
             raise SecurityError("autoescape is not available")
