@@ -2,23 +2,27 @@
 
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import partial
 from pathlib import Path
 from threading import Event
 from typing import Any, Literal, Self, TypeVar, Unpack
+
+import numpy as np
+from numpy.typing import NDArray
 
 from nopal.checks import whole
 from nopal.engine.lora import Lora
 from nopal.errors import ContextError, InputError, NopalError
 from nopal.graph.values import Floats
 from nopal.hooks.scopes import Stage
-from nopal.runtime import embeddings, scoring
+from nopal.runtime import scoring
 from nopal.runtime.base import Foundation, read_lora
+from nopal.runtime.embeddings import Embedder
 from nopal.runtime.generation import Generation
 from nopal.runtime.prompts import Message, Tool, token_ids
 from nopal.runtime.replier import ChatOptions, GenerateOptions, Replier
 from nopal.runtime.reply import Reply
 from nopal.runtime.request import Request
+from nopal.runtime.reranking import Ranking
 from nopal.runtime.session import Session
 from nopal.sampling.options import MAX_TOP_LOGPROBS
 from nopal.text import Tokenizer
@@ -147,34 +151,46 @@ class Model(Replier):
         self,
         texts: str | Iterable[Text],
         *,
+        prompt: str | None = None,
+        dimensions: int | None = None,
         pooling: Literal["mean", "cls", "last"] | None = None,
         normalize: bool = True,
         truncate: bool = False,
         cancel: Event | None = None,
     ) -> Floats:
-        """The pooled final hidden state of each text, a row each. One string gives one vector.
+        """A vector for each text, a row each. One string gives one vector.
 
-        Without `pooling`, it is the file's, or else the mean.
+        `prompt` names one of the model's own, or is "" for none. `dimensions` keeps the first
+        values. Without these or `pooling`, the file says, and the pooling is else the mean.
         """
-        how = (self._engine.network.pooling or "mean") if pooling is None else pooling
-        if how not in embeddings.POOLINGS:
-            raise InputError(f'pooling must be "mean", "cls" or "last", not {pooling!r}')
-        for name, flag in (("normalize", normalize), ("truncate", truncate)):
-            if not isinstance(flag, bool):
-                raise InputError(f"{name} must be True or False, not {flag!r}")
         self._check_open()
-        listed = [texts] if isinstance(texts, str) else texts
-        inputs = _each("texts", listed, partial(self.embedding_tokens, truncate=truncate))
-        vectors = embeddings.embed(self._engine, self._lora, inputs, how, normalize, cancel)
+        embedder = Embedder(self._base, prompt, truncate)
+        inputs = _each("texts", [texts] if isinstance(texts, str) else texts, embedder.tokens)
+        vectors = embedder.vectors(self._lora, inputs, pooling, dimensions, normalize, cancel)
         return vectors[0] if isinstance(texts, str) else vectors
 
-    def embedding_tokens(self, text: Text, *, truncate: bool = False) -> list[int]:
+    def embedding_tokens(
+        self, text: Text, *, prompt: str | None = None, truncate: bool = False
+    ) -> list[int]:
         """The ids that `embed` would use."""
-        if isinstance(text, str):
-            text = self.tokenizer._encode(text, limit=self.context, truncate=truncate)
-        elif truncate and hasattr(text, "__len__") and not isinstance(text, Mapping | set):
-            text = text[: self.context]
-        return token_ids(text, "the text", self._prompter.vocab, self.context)
+        return Embedder(self._base, prompt, truncate).tokens(text)
+
+    def rerank(
+        self,
+        query: str,
+        documents: Iterable[str],
+        *,
+        truncate: bool = False,
+        cancel: Event | None = None,
+    ) -> NDArray[np.float64]:
+        """The probability that each document answers the query, in the documents' order."""
+        self._check_open()
+        ranking = Ranking(self._base, query, truncate)
+        return ranking.scores(self._lora, _each("documents", documents, ranking.tokens), cancel)
+
+    def rerank_tokens(self, query: str, document: str, *, truncate: bool = False) -> list[int]:
+        """The ids that `rerank` would use for this pair."""
+        return Ranking(self._base, query, truncate).tokens(document)
 
     def activations(
         self, prompt: str | Sequence[int], *, layers: int | Iterable[int] | None = None
@@ -246,6 +262,8 @@ class Model(Replier):
 
     def _check_decoder(self) -> None:
         self._check_open()
+        if self._engine.network.reranker:
+            raise InputError(f"{self.path.name} is a reranker, and cannot write text. Use `rerank`")
         if self._engine.network.encoder:
             raise InputError(
                 f"{self.path.name} is an encoder: it turns texts into vectors, and cannot write "
