@@ -24,6 +24,7 @@ ALIASES = {
     "deepseek-r1:8b": "unsloth/DeepSeek-R1-0528-Qwen3-8B-GGUF:Q4_K_M",
     "qwen3:4b-instruct": "unsloth/Qwen3-4B-Instruct-2507-GGUF:Q4_K_M",
     "qwen3:30b-instruct": "unsloth/Qwen3-30B-A3B-Instruct-2507-GGUF:Q4_K_M",
+    "qwen3-next:80b": "unsloth/Qwen3-Next-80B-A3B-Instruct-GGUF:Q4_K_M",
     "qwen3-coder:30b": "unsloth/Qwen3-Coder-30B-A3B-Instruct-GGUF:Q4_K_M",
 }
 ALIASES |= {
@@ -33,6 +34,7 @@ ALIASES |= {
         "qwen2.5-coder:7b",
         "qwen3:8b",
         "qwen3-coder:30b",
+        "qwen3-next:80b",
         "qwen3.5:9b",
         "deepseek-r1:8b",
     )
