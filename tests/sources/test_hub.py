@@ -155,8 +155,8 @@ def test_each_failure_of_the_hub_says_what_to_do(hub, quants, monkeypatch):
     assert f"accept its terms at {hub.url}/me/quants, then log in" in refusal("me/quants")
     monkeypatch.setenv("HF_TOKEN", TOKEN)
     assert sources.resolve("me/quants").exists()
-    for hub.status, message in ((403, "refused access"), (500, "(HTTP 500). Check the network")):
-        assert message in refusal("me/other")
+    for hub.status, message in ((403, "refused access"), (429, "rate limit"), (500, "try later")):
+        assert message in refusal("me/other") and "network" not in refusal("me/other")
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     assert "HF_HUB_OFFLINE" in refusal("me/other")
 

@@ -10,19 +10,30 @@ from nopal.sources.names import QUANT, Name
 
 # A name with no quantization takes the first of these that the repo has.
 PREFERRED = (
-    *("Q4_K_M", "Q4_K", "Q4", "Q4_K_S", "Q4_0", "MXFP4", "MXFP4_MOE"),
+    *("Q4_K_M", "Q4_K", "Q4", "Q4_K_S", "Q4_0", "Q4_K_XL", "MXFP4", "MXFP4_MOE"),
     *("Q5_K_M", "Q6_K", "Q8_0", "Q8", "F16", "BF16", "F32"),
 )
 _SHARD = re.compile(r"(?P<stem>.*)-\d{5}-of-(?P<count>\d{5})\.gguf")
 _LABEL = re.compile(rf"(?<![a-z\d]){QUANT}(?![a-z\d])", re.IGNORECASE)
+# Files that go beside a model: an image tower, a quantizer's statistics, and draft heads.
+_HEADS = r"(?:mtp|dflash\d*|eagle\d|dspark)"
+_BESIDE = re.compile(rf"mmproj|imatrix\.gguf$|(?:^|/){_HEADS}[-_./]", re.IGNORECASE)
+_MAY_BE_HEAD = re.compile(rf"[-_.]{_HEADS}[-_.][^/]*$", re.IGNORECASE)
 
 
 def gguf_models(files: Collection[str]) -> dict[str, list[str]]:
-    """The files of each model, by its name without a shard number or suffix."""
+    """The files of each model, by its name without a shard number or suffix.
+
+    A word such as MTP inside a name marks a draft head, unless every model's name has one.
+    """
+    whole = [file for file in files if not _BESIDE.search(file)]
+    return _grouped([file for file in whole if not _MAY_BE_HEAD.search(file)]) or _grouped(whole)
+
+
+def _grouped(files: Collection[str]) -> dict[str, list[str]]:
     models: dict[str, list[str]] = {}
     for file in sorted(files):
-        base = PurePosixPath(file).name.lower()
-        if not base.endswith(".gguf") or "mmproj" in base or base.endswith("imatrix.gguf"):
+        if not file.lower().endswith(".gguf"):
             continue
         if shard := _SHARD.fullmatch(file):
             stem, count = shard["stem"], int(shard["count"])
@@ -57,12 +68,17 @@ def matches(models: Collection[str], quant: str) -> list[str]:
 
 
 def choose(name: Name, files: Collection[str]) -> list[str]:
-    """The file that the name picks, or all its shards in order."""
-    models = gguf_models(files)
+    """The file that the name picks, or all its shards in order. Any file's own name picks it."""
+    is_file = (name.quant or "").lower().endswith(".gguf")
+    models = _grouped(files) if is_file else gguf_models(files)
+    if not models:
+        raise ModelError(f"{name.repo} has no GGUF file of a model")
     if name.quant is not None:
         found = matches(models, name.quant)
     else:
         found = next(filter(None, (matches(models, quant) for quant in PREFERRED)), list(models))
+    if found and all(stem.startswith(f"{min(found)}-") for stem in sorted(found)[1:]):
+        found = [min(found)]  # the others are its variants, such as Q4_K_M-hip-optimized
     if len(found) > 1:
         options = ", ".join(str(replace(name, quant=f"{stem}.gguf")) for stem in found)
         raise ModelError(f"{name} fits several files; name one of {options}")

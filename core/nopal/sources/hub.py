@@ -223,6 +223,13 @@ def _explain(repo: str, error: BaseException) -> ModelError:
             f"the hub refused access to {repo} (HTTP {status}); with a token that may read it, "
             f"{_LOG_IN}"
         )
+    if status == 429:
+        return UnreachableError(
+            f"the hub's rate limit was reached while fetching {repo} (HTTP 429). Wait a few "
+            f"minutes; for a higher limit, {_LOG_IN}"
+        )
+    if status is not None and status >= 500:
+        return UnreachableError(f"{hub} failed while serving {repo} (HTTP {status}); try later")
     if isinstance(error, errors.OfflineModeIsEnabled):
         return UnreachableError(f"cannot fetch {repo} while HF_HUB_OFFLINE is set; unset it")
     if isinstance(error, OSError) and error.errno in _LOCAL_FAULTS:

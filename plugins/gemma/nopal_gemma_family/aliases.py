@@ -12,7 +12,7 @@ ALIASES = {
         f"gemma4:{size.lower()}": f"unsloth/gemma-4-{size}-it-GGUF:Q4_K_M"
         for size in ("E2B", "E4B", "31B")
     },
-    "gemma4:26b": "ggml-org/gemma-4-26B-A4B-it-GGUF:Q4_K_M",
+    "gemma4:26b": "unsloth/gemma-4-26B-A4B-it-GGUF:Q4_K_M",
 }
 ALIASES |= {
     name.partition(":")[0]: ALIASES[name] for name in ("gemma2:9b", "gemma3:4b", "gemma4:e4b")

@@ -21,6 +21,11 @@ ALIASES = {
         f"deepseek-r1:{size.lower()}": f"unsloth/DeepSeek-R1-Distill-Qwen-{size}-GGUF:Q4_K_M"
         for size in ("1.5B", "7B", "14B", "32B")
     },
+    **{
+        f"qwen3-{task.lower()}:{size.lower()}": f"Qwen/Qwen3-{task}-{size}"
+        for task in ("Embedding", "Reranker")
+        for size in ("0.6B", "4B", "8B")
+    },
     "deepseek-r1:8b": "unsloth/DeepSeek-R1-0528-Qwen3-8B-GGUF:Q4_K_M",
     "qwen3:4b-instruct": "unsloth/Qwen3-4B-Instruct-2507-GGUF:Q4_K_M",
     "qwen3:30b-instruct": "unsloth/Qwen3-30B-A3B-Instruct-2507-GGUF:Q4_K_M",
@@ -35,6 +40,8 @@ ALIASES |= {
         "qwen3:8b",
         "qwen3-coder:30b",
         "qwen3-next:80b",
+        "qwen3-embedding:0.6b",
+        "qwen3-reranker:0.6b",
         "qwen3.5:9b",
         "deepseek-r1:8b",
     )
