@@ -18,9 +18,9 @@ static void run_row(const void *context, int index, int thread) {
         .out = np_at(stage, &op->out, index), .scratch = np_scratch(stage, thread)});
 }
 
-static np_stage stage_of(const np_program *program, const np_step *step, int index) {
+static np_stage stage_of(const np_program *program, const np_step *step, int index, int threads) {
     const np_op *op = &program->ops[index];
-    return (np_stage){.program = program, .step = step, .op = op, .kernels = program->kernels,
+    return (np_stage){.program = program, .step = step, .op = op, .kernels = program->kernels, .threads = threads,
                       .rows = op->out.wanted ? step->wanted : step->tokens};
 }
 
@@ -51,7 +51,7 @@ static void fill_places(const np_step *step, np_place *places) {
 size_t np_workspace_bytes(const np_program *program, const np_step *step, int threads) {
     size_t most = 0;
     for (int i = 0; i < program->op_count; i++) {
-        np_stage stage = stage_of(program, step, i);
+        np_stage stage = stage_of(program, step, i, threads);
         np_needs needs = needs_of(&stage);
         size_t bytes = needs.shared + needs.each_thread * (size_t)threads;
         if (bytes > most) most = bytes;
@@ -69,7 +69,7 @@ void np_run(const np_program *program, np_step *step, np_pool *pool, double seco
     np_busy_until(start + seconds + 1);
     if (step->next == 0) fill_places(step, places);
     for (; step->next < program->op_count && now - start <= seconds; step->next++) {
-        np_stage stage = stage_of(program, step, step->next);
+        np_stage stage = stage_of(program, step, step->next, np_pool_threads(pool));
         np_needs needs = needs_of(&stage);
         stage.pool = pool;
         stage.places = places + (stage.op->out.wanted ? step->tokens : 0);

@@ -3,6 +3,10 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <pthread.h>
+#include <sched.h>
+#include <signal.h>
+#include <stdlib.h>
 #include <sys/mman.h>
 #include <time.h>
 #include <unistd.h>
@@ -67,6 +71,71 @@ void np_release(size_t bytes, void *memory) {
 void np_touch(uint8_t *memory, size_t bytes) {
     for (size_t at = 0; at < bytes; at += 4096) ((volatile uint8_t *)memory)[at] = 0;
 }
+
+#ifdef __linux__
+#include <sys/syscall.h>
+
+int np_interleave(void *memory, size_t bytes) {
+    enum { NODES = 1024, DEFAULT = 0, INTERLEAVE = 3, MEMS_ALLOWED = 4 };
+    unsigned long nodes[NODES / (8 * sizeof(long))] = {0}, most = NODES;
+    size_t slack = (uintptr_t)memory % (size_t)sysconf(_SC_PAGESIZE);
+    int policy = -1;
+    return syscall(SYS_get_mempolicy, &policy, NULL, 0ul, NULL, 0ul) == 0 && policy == DEFAULT &&
+           syscall(SYS_get_mempolicy, NULL, nodes, most, NULL, (unsigned long)MEMS_ALLOWED) == 0 &&
+           syscall(SYS_mbind, (uint8_t *)memory - slack, bytes + slack, (unsigned long)INTERLEAVE, nodes, most, 0ul) == 0;
+}
+#else
+int np_interleave(void *memory, size_t bytes) { return (void)memory, (void)bytes, 0; }
+#endif
+
+struct np_thread {
+    pthread_t handle;
+};
+
+np_thread *np_thread_start(void *(*function)(void *), void *argument) {
+    np_thread *thread = malloc(sizeof *thread);
+    sigset_t blocked, before;
+    sigfillset(&blocked);
+    sigdelset(&blocked, SIGSEGV);
+    sigdelset(&blocked, SIGBUS);
+    pthread_sigmask(SIG_SETMASK, &blocked, &before);
+    bool started = thread && pthread_create(&thread->handle, NULL, function, argument) == 0;
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
+    if (started) return thread;
+    free(thread);
+    return NULL;
+}
+
+void np_thread_join(np_thread *thread) {
+    pthread_join(thread->handle, NULL);
+    free(thread);
+}
+
+void np_yield(void) { sched_yield(); }
+
+struct np_condition {
+    pthread_mutex_t mutex;
+    pthread_cond_t variable;
+};
+
+np_condition *np_condition_create(void) {
+    np_condition *condition = malloc(sizeof *condition);
+    if (!condition) return NULL;
+    pthread_mutex_init(&condition->mutex, NULL);
+    pthread_cond_init(&condition->variable, NULL);
+    return condition;
+}
+
+void np_condition_destroy(np_condition *condition) {
+    pthread_cond_destroy(&condition->variable);
+    pthread_mutex_destroy(&condition->mutex);
+    free(condition);
+}
+
+void np_lock(np_condition *condition) { pthread_mutex_lock(&condition->mutex); }
+void np_unlock(np_condition *condition) { pthread_mutex_unlock(&condition->mutex); }
+void np_wait(np_condition *condition) { pthread_cond_wait(&condition->variable, &condition->mutex); }
+void np_wake_all(np_condition *condition) { pthread_cond_broadcast(&condition->variable); }
 
 #if defined(__aarch64__) && defined(__linux__)
 #include <sys/auxv.h>

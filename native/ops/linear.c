@@ -185,7 +185,7 @@ static void run(const np_stage *stage) {
         p.narrow = (float *)data;
     }
     /* Several jobs for each thread, but enough items in each to repay its unpacking. */
-    int wanted = 4 * np_pool_threads(stage->pool), typical = p.items / groups;
+    int wanted = 4 * stage->threads, typical = p.items / groups;
     p.reading = p.op->readings[typical > 1];
     bool from_file = panel_scratch(p.op) > 0; /* a thread has room for one such panel */
     if (typical > NP_FEW || from_file) p.reading.streams = 1;

@@ -1,20 +1,15 @@
 /* The ops that a graph starts from. */
 #include <string.h>
 
-#include "load.h"
-#include "ops/stage.h"
+#include "ops/tables.h"
 
-static np_needs embed_needs(const np_stage *stage) {
-    const np_weight *table = stage->op->embed.weight;
-    return (np_needs){.each_thread = np_in_memory(table) ? 0 : np_weight_scratch(table)};
-}
+static np_needs embed_needs(const np_stage *stage) { return np_table_needs(&stage->op->embed); }
 
 static void embed(const np_row *r) {
     const np_matrix *table = &r->op->embed;
     int id = r->stage->step->ids[r->stage->places[r->index].token];
     if (r->op->in[0].width) id = *r->x >= (float)table->rows ? table->rows - 1 : *r->x > 0 ? (int)*r->x : 0;
-    np_read_row(r->kernels, table->weight, id, r->out, r->scratch);
-    if (table->scales) r->kernels->axpby(*table->scales, r->out, 0, NULL, r->out, r->width);
+    np_table_row(r->kernels, table, id, r->out, r->scratch);
 }
 
 static void constant(const np_row *r) { memcpy(r->out, r->op->constant, sizeof(float) * (size_t)r->width); }

@@ -19,7 +19,8 @@ typedef struct {
     const np_step *step;
     const np_op *op;
     const np_kernels *kernels;
-    np_pool *pool;
+    np_pool *pool; /* NULL in `needs` */
+    int threads;
     int rows; /* of the result */
     const np_place *places;
     uint8_t *shared;

@@ -30,9 +30,10 @@ class Panels:
         }
         self._array = ffi.new("np_weight[]", len(tensors))
         self.weights = {tensor: self._array + number for number, tensor in enumerate(tensors)}
-        self._blocks: list[Any] = []
+        self._blocks: list[tuple[Any, int]] = []
         self._given = 0  # bytes that C is to fill
         self._checked = 0  # reads
+        self._interleaved = False
         matrices = [prod(tensor.shape[:-2]) for tensor in tensors]
         self._starts = np.cumsum([0, *matrices])
         self._uses = np.zeros(sum(matrices), np.int64)
@@ -65,7 +66,10 @@ class Panels:
         sizes = [packed_bytes(t) // (1 if matrix is None else t.shape[0]) for t, matrix in parts]
         spans = [-(-size // 64) * 64 for size in sizes]
         memory.require(sum(spans), purpose := "holding the weights")
-        self._blocks.append(block := memory.allocate(sum(spans), purpose))
+        block = memory.allocate(sum(spans), purpose)
+        self._blocks.append((block, sum(spans)))
+        if self._interleaved:
+            lib.np_interleave(block, sum(spans))
         for (tensor, matrix), size, span in zip(parts, sizes, spans, strict=True):
             weight = self.weights[tensor]
             numbers = range(weight.matrices) if matrix is None else [matrix]
@@ -73,6 +77,12 @@ class Panels:
                 weight.places[number] = block + turn * (size // len(numbers))
             self._given += size if is_in_file(tensor) else 0
             block += span
+
+    def interleave(self) -> None:
+        """Spread the memory over the NUMA nodes, before any of it is filled."""
+        self._interleaved = True
+        for block in self._blocks:
+            lib.np_interleave(*block)
 
     def unfilled(self) -> int:
         return self._given - int(lib.np_get(self._shared["packed"]))

@@ -6,9 +6,20 @@ import re
 import sys
 from collections.abc import Callable, Iterator, Set
 from pathlib import Path
+from typing import NamedTuple
 
 ROOT = Path("/")
 BIG_CORE = 0.65  # of the fastest core's capacity
+FAR_NODE = 20  # the firmware's distance to another socket, where a node's own is 10
+NODES = "sys/devices/system/node"
+
+
+class Node(NamedTuple):
+    """A NUMA node, with those that are parts of the same socket."""
+
+    folder: Path
+    cpus: frozenset[int]
+    cores: int
 
 
 def allowed_cpus() -> set[int]:
@@ -19,9 +30,35 @@ def allowed_cpus() -> set[int]:
 
 
 def default_threads(root: Path = ROOT, cpus: Set[int] | None = None) -> int:
-    """The big physical cores in the affinity mask, but only those that the quota pays for."""
-    big = _big_cores(root, allowed_cpus() if cpus is None else cpus)
+    """The big physical cores in the affinity mask, or in one node, that the quota pays for."""
+    cpus = allowed_cpus() if cpus is None else cpus
+    big = max((node.cores for node in free_nodes(root, cpus)), default=0) or _big_cores(root, cpus)
     return max(1, min([big, *_quotas(root)]))
+
+
+def numa_nodes(root: Path = ROOT) -> list[Node]:
+    """Those that have cores, if there are several."""
+    numbers = sorted(_cpu_list(root / NODES / "online"))
+    cpus = {n: _cpu_list(root / NODES / f"node{n}/cpulist") for n in numbers}
+    groups: dict[Path, frozenset[int]] = {}
+    for number in (n for n in numbers if cpus[n]):
+        distances = dict(
+            zip(numbers, _numbers(root / NODES / f"node{number}/distance"), strict=False)
+        )
+        near = [n for n in numbers if n == number or distances.get(n, FAR_NODE) < FAR_NODE]
+        if not any(cpus[number] <= group for group in groups.values()):
+            groups[root / NODES / f"node{number}"] = frozenset().union(*(cpus[n] for n in near))
+    if len(groups) < 2:
+        return []
+    return [Node(folder, group, _big_cores(root, group)) for folder, group in groups.items()]
+
+
+def free_nodes(root: Path = ROOT, cpus: Set[int] | None = None) -> list[Node]:
+    """The nodes to choose among. An affinity mask or a quota means that someone else chooses."""
+    nodes, cpus = numa_nodes(root), allowed_cpus() if cpus is None else cpus
+    cores = sum(node.cores for node in nodes)
+    limited = any(not node.cpus <= cpus for node in nodes) or any(q < cores for q in _quotas(root))
+    return [] if limited else nodes
 
 
 def available_memory(root: Path = ROOT) -> int | None:

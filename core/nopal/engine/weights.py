@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from nopal.engine import expansion, memory, placement
+from nopal.engine import expansion, memory, numa, placement
 from nopal.engine.panels import Panels
 from nopal.engine.placement import packed_bytes as packed_bytes
 from nopal.errors import ModelError, NopalError, OutOfMemoryError
@@ -60,14 +60,16 @@ class Weights:
         panels = self._open()
         try:
             if self.nbytes > placement.SMALL_MODEL:
-                self._start_packers(min(max(1, threads - 1), _MOST_PACKERS))
+                if numa.spans_nodes(threads):
+                    panels.interleave()
+                self._start_packers(threads)
             yield
             with _short_of_memory():
                 for tensor in self._plan.held:
                     if not placement.is_in_file(tensor):
                         expansion.pack(tensor, panels.weights[tensor].places)
                         panels.count_as_packed(tensor)
-                if not self._packers:
+                if not self._packers:  # the model is small, or no thread would start
                     panels.pack()
             panels.check()
         except BaseException:
@@ -86,6 +88,11 @@ class Weights:
         panels.keep_from_now_on()
         if self._spare:
             self._hold_experts(panels)
+
+    @property
+    def filling(self) -> bool:
+        """Whether a step may have to pack panels, and so take longer than those to come."""
+        return self._open().unfilled() > 0
 
     def finish(self) -> None:
         """Wait until all that has been given memory is in it."""
@@ -123,12 +130,12 @@ class Weights:
             raise NopalError("the model is closed")
         return panels
 
-    def _start_packers(self, count: int) -> None:
+    def _start_packers(self, threads: int) -> None:
         panels = self._open()
         self._stopper = panels.stopper()  # so that a model that is dropped is not read to its end
         with suppress(RuntimeError):  # the system has no more threads
-            for _ in range(count):
-                packer = threading.Thread(None, _pack, "nopal-load", [panels], daemon=True)
+            for _ in range(min(max(1, threads - 1), _MOST_PACKERS)):
+                packer = threading.Thread(None, _pack, "nopal-load", [panels, threads], daemon=True)
                 packer.start()
                 self._packers.append(packer)
 
@@ -156,7 +163,8 @@ class Weights:
             self._spare = 0
 
 
-def _pack(panels: Panels) -> None:
+def _pack(panels: Panels, threads: int) -> None:
+    numa.move_home(threads)
     # A step would meet the same trouble, and it has someone to tell.
     with suppress(ModelError, MemoryError, OutOfMemoryError):
         panels.pack(in_background=True)

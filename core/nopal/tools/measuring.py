@@ -40,6 +40,7 @@ def measure(
             raise InputError(f"{path.name} is an encoder, which does not decode")
         given = {name: options[name] for name in _ENGINE_OPTIONS if name in options}
         engine = Engine(network, prefix_cache=0, **given)
+        engine.weights.finish()
         lora = read_lora(options["lora"], 1, file, hooks, engine)[0] if "lora" in options else None
     report: dict[str, Any] = {
         "model": str(path),
