@@ -2,8 +2,8 @@
 
 import itertools
 import os
-import sys
 import threading
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -52,6 +52,7 @@ FOUR_HALVES = (
     ["10 12 32 32", "12 10 32 32", "32 32 10 12", "32 32 12 10"],
 )
 ONE_WITHOUT_CORES = ["0-31", ""], ["10 24", "24 10"]
+MAPS = Path("/proc/self/numa_maps")
 QUOTA = {"proc/self/cgroup": "0::/\n", "sys/fs/cgroup/cpu.max": "2400000 100000"}
 
 
@@ -108,12 +109,13 @@ def test_workers_start_on_their_node_and_the_caller_stays(tmp_path, allow):
     allow({min(real), 5000, 5001, 5002})
     masks = []
 
+    def tasks():
+        return {int(task.name) for task in Path("/proc/self/task").iterdir()}
+
     def engine():
         numa.move_home(2, root)
-        before, pool = set(os.listdir("/proc/self/task")), lib.np_pool_create(2)
-        masks.extend(
-            os.sched_getaffinity(int(t)) for t in set(os.listdir("/proc/self/task")) - before
-        )
+        before, pool = tasks(), lib.np_pool_create(2)
+        masks.extend(os.sched_getaffinity(t) for t in tasks() - before)
         lib.np_pool_destroy(pool)
 
     thread = threading.Thread(target=engine)
@@ -122,12 +124,9 @@ def test_workers_start_on_their_node_and_the_caller_stays(tmp_path, allow):
     assert masks == [{min(real)}] and os.sched_getaffinity(0) == real
 
 
-@pytest.mark.skipif(
-    sys.platform != "linux" or not os.path.exists("/proc/self/numa_maps"), reason="needs NUMA"
-)
+@pytest.mark.skipif(not MAPS.exists(), reason="needs NUMA")
 def test_memory_can_be_interleaved():
     block = memory.allocate(1 << 20, "a test")
     if not lib.np_interleave(block, 1 << 20):
         pytest.skip("the system refuses, or the process has a policy")
-    with open("/proc/self/numa_maps") as maps:
-        assert f"{int(ffi.cast('uintptr_t', block)):x} interleave" in maps.read()
+    assert f"{int(ffi.cast('uintptr_t', block)):x} interleave" in MAPS.read_text()
