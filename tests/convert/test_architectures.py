@@ -1,6 +1,7 @@
 """Each family with experts, recurrence or an encoder converts to transformers' outputs."""
 
 import json
+import re
 
 import numpy as np
 import pytest
@@ -10,7 +11,7 @@ from hf_folders import edit_json, gguf_contents, gguf_logits, write_json, write_
 from nopal.convert.pipeline import convert_folder, convert_gguf
 from nopal.errors import ModelError
 from nopal.files import ModelFile
-from tiny_transformers import DECODERS, IDS, SIZES, build, error, outputs, save
+from tiny_transformers import DECODERS, IDS, SIZES, YARN, build, error, outputs, save
 
 FAMILIES = [name for name in DECODERS if name not in ("llama", "phi3")]
 
@@ -32,8 +33,9 @@ def test_logits_match_transformers(name, tmp_path):
 
 
 # llama.cpp reads none of the keys that the unusual variants need, nor gpt-oss's untruncated YaRN.
+# The build that is tested is older than Qwen4 and LFM3.
 @pytest.mark.parametrize(
-    "name", [n for n in FAMILIES if not n.endswith(("unusual", "raw weights", "gpt_oss"))]
+    "name", [n for n in FAMILIES if not re.search("unusual|raw weights|gpt_oss|qwen4|lfm3", n)]
 )
 def test_llama_cpp_gives_transformers_logits(name, tmp_path):
     llama_cpp = pytest.importorskip("llama_cpp")
@@ -50,6 +52,8 @@ def test_llama_cpp_gives_transformers_logits(name, tmp_path):
         ("gemma3_text", "gemma3", "language_model.model."),
         ("gemma4_text", "gemma4", "model.language_model."),
         ("qwen3_5_text", "qwen3_5", "model.language_model."),
+        ("qwen4_exp_text", "qwen4_exp", "model.language_model."),
+        ("lfm3", "lfm3_vl", "model.language_model."),
         ("ministral3", "mistral3", "language_model.model."),
     ],
 )
@@ -138,6 +142,13 @@ def test_nomics_own_spelling_of_a_config(tmp_path):
             },
             "scales the RoPE of its sliding_attention",
         ),
+        ("qwen4_exp_text", {"output_gate_type": "silu"}, "output_gate_type"),
+        ("qwen4_exp_text", {"ple_layer_ids": [1, 2]}, "ple_layer_ids"),
+        ("qwen3_next", {"linear_num_value_heads": 4}, "does not agree with config.json"),
+        ("deepseek_v3", {"v_head_dim": 32}, "does not agree with config.json"),
+        ("deepseek_v3", {"rope_interleave": False}, "rope_interleave"),
+        ("deepseek_v3", {"rope_parameters": YARN | {"mscale": 1, "mscale_all_dim": 2}}, "mscale"),
+        ("granitemoehybrid", {"time_step_limit": [0.1, 1.0]}, "time_step_limit"),
         ("gpt_oss", {"swiglu_limit": 5.0}, "swiglu_limit"),
         ("gpt_oss", {"layer_types": ["full_attention"] * 2}, "layer_types"),
     ],

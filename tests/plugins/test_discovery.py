@@ -12,7 +12,8 @@ from commands import failure, output, parsed
 from nopal.hooks import registry
 from nopal.testing import tiny_model
 
-BUILT_IN = {"bert", "gemma", "gpt-oss", "lfm2", "llama", "mistral", "phi3", "qwen"}
+BUILT_IN = {"bert", "deepseek", "gemma", "gpt-oss", "granite", "granite-hybrid", "lfm2", "lfm3"}
+BUILT_IN |= {"llama", "mistral", "phi3", "qwen", "qwen4", "smollm3"}
 HALVE = """
 from nopal.plugin import hookimpl, ops
 @hookimpl(wrapper=True)

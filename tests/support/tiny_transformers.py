@@ -41,6 +41,48 @@ GEMMA4 = GEMMA | {
 }
 LFM2 = {"num_hidden_layers": 3, "layer_types": ["conv", F, "conv"]}
 YARN = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 16}
+LATENT = {
+    "num_key_value_heads": 4,
+    "kv_lora_rank": 96,
+    "q_lora_rank": 32,
+    "qk_nope_head_dim": 32,
+    "qk_rope_head_dim": 8,
+    "v_head_dim": 24,
+    "first_k_dense_replace": 1,
+    "n_routed_experts": 12,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 32,
+}
+GRANITE = {
+    "embedding_multiplier": 3.0,
+    "attention_multiplier": 0.4,
+    "residual_multiplier": 0.6,
+    "logits_scaling": 4.0,
+    "num_local_experts": 5,
+}
+MAMBA = GRANITE | {
+    "layer_types": [L, F],
+    "shared_intermediate_size": 32,
+    "mamba_n_heads": 8,
+    "mamba_n_groups": 2,
+    "mamba_d_state": 24,
+}
+QWEN4 = (
+    HYBRID
+    | EXPERTS
+    | {
+        "shared_expert_intermediate_size": 64,
+        "output_gate_type": "sigmoid",
+        "hc_count": 3,
+        "hc_lowrank": 32,
+        "indexer_n_heads": 12,  # so many that no two blocks tie at zero
+        "indexer_kv_heads": 1,
+        "indexer_head_dim": 32,
+        "indexer_budget": 12,
+        "indexer_compress_ratio": 4,
+        "rope_parameters": HYBRID["rope_parameters"] | {"partial_rotary_factor": 0.25},
+    }
+)
 
 # By a name that starts with the model_type.
 DECODERS = {
@@ -52,6 +94,48 @@ DECODERS = {
     "qwen3_moe raw weights": EXPERTS | {"mlp_only_layers": [0]},
     "qwen3_5_text": HYBRID,
     "qwen3_5_moe_text": HYBRID | EXPERTS | {"shared_expert_intermediate_size": 64},
+    "qwen3_next": HYBRID
+    | EXPERTS
+    | {"shared_expert_intermediate_size": 64, "rope_parameters": {"rope_theta": 500.0}},
+    "qwen4_exp_text": QWEN4
+    | {
+        "ple_layer_ids": [1],
+        "ngram_size": 4,
+        "heads_per_ngram": 2,
+        "ple_embed_dim": 192,
+        "ngram_vocab_size_base": 50,
+        "split_ngram_parts": 3,
+        "eos_token_id": [IDS[9], 1],
+    },
+    "qwen4_exp_text without n-grams": QWEN4
+    | {"indexer_compress_ratio": 2, "norm_topk_prob": False},
+    "lfm3": {"num_hidden_layers": 5, "head_dim": 32, "sliding_window": 7},
+    "lfm3 plain": LFM2 | {"head_dim": 16, "use_sandwich_norm": False, "use_attention_gate": False},
+    "granitemoe": GRANITE,
+    "granitemoeshared": GRANITE | {"shared_intermediate_size": 32},
+    "granitemoehybrid": MAMBA,
+    "granitemoehybrid dense": MAMBA
+    | {
+        "num_local_experts": 0,
+        "num_experts_per_tok": 0,
+        "position_embedding_type": "rope",
+        "mamba_n_groups": 1,
+    },
+    "deepseek_v2": LATENT
+    | {
+        "q_lora_rank": None,
+        "rope_parameters": YARN | {"rope_theta": 300.0, "mscale": 0.707, "mscale_all_dim": 0.707},
+    },
+    "deepseek_v2 unusual": LATENT
+    | {
+        "topk_method": "group_limited_greedy",
+        "n_group": 4,
+        "topk_group": 2,
+        "routed_scaling_factor": 4.0,
+        "rope_parameters": YARN | {"rope_theta": 300.0},
+    },
+    "deepseek_v3": LATENT | {"n_group": 4, "topk_group": 2},
+    "glm4_moe_lite": LATENT,
     "gemma2": GEMMA | {"query_pre_attn_scalar": 32, "attn_logit_softcapping": 3.0},
     "gemma2 unusual": GEMMA | {"layer_types": [F, S], "final_logit_softcapping": None},
     "gemma3_text": GEMMA

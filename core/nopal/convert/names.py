@@ -25,6 +25,7 @@ NAMES: Mapping[str, Target] = {
     "lm_head": "output",
 }
 _TEXT_TOWER = "language_model."
+Place = tuple[str, int] | None  # "expert" or "shard", and which; None for a whole tensor
 
 
 class Renamer:
@@ -35,8 +36,8 @@ class Renamer:
         self._ignored = conversion.ignored
         self._has_towers = any(_TEXT_TOWER in name for name in present)
 
-    def parts(self, name: str) -> tuple[list[Part], int | None] | None:
-        """The tensors that this one goes into, and its place in their stack. None if unknown."""
+    def parts(self, name: str) -> tuple[list[Part], Place] | None:
+        """The tensors that this one goes into, and its place in them. None if unknown."""
         if any(fnmatchcase(name, pattern) for pattern in self._ignored):
             return [], None
         if found := self._lookup(name) or self._lookup(name.replace(_TEXT_TOWER, "")):
@@ -44,11 +45,17 @@ class Renamer:
         # What stands beside a language model sees or hears, and only text is converted.
         return ([], None) if self._has_towers and _TEXT_TOWER not in name else None
 
-    def _lookup(self, name: str) -> tuple[list[Part], int | None] | None:
+    def _lookup(self, name: str) -> tuple[list[Part], Place] | None:
         layer, expert, *_ = [*re.findall(r"(?<=\.)\d+(?=\.)", name), "", ""]
         plain = name.replace(f".{layer}.", ".{layer}.", 1)
         stacked = plain.replace(f".{expert}.", ".{expert}.", 1)
-        for pattern, index in ((plain, None), (stacked, int(expert or 0))):
+        places: dict[str, Place] = {stacked: ("expert", int(expert or 0)), plain: None}
+        if shard := re.search(r"(?<=_)\d+(?=\.\w+$)", plain):
+            places[f"{plain[: shard.start()]}{{shard}}{plain[shard.end() :]}"] = (
+                "shard",
+                int(shard[0]),
+            )
+        for pattern, place in reversed(places.items()):
             stem, dot, last = pattern.rpartition(".")
             for key, suffix in ((pattern, ""), (stem, dot + last)):
                 # A model that was saved without its head has no prefix.
@@ -56,7 +63,7 @@ class Renamer:
                     return [
                         replace(part, name=part.name.replace("{layer}", layer) + suffix)
                         for part in Part.listed(self._names[known])
-                    ], index
+                    ], place
         return None
 
 

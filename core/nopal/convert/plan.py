@@ -10,7 +10,7 @@ import numpy as np
 
 from nopal.convert.embedder import Embedder, read_embedder
 from nopal.convert.folder import file_names, read_json, source_files
-from nopal.convert.names import EMBEDDING, OUTPUT, Renamer, by_layer, is_rotated
+from nopal.convert.names import EMBEDDING, OUTPUT, Place, Renamer, by_layer, is_rotated
 from nopal.convert.recipe import Recipe, adjacent_order
 from nopal.convert.weights import Weight, read_weights
 from nopal.errors import ModelError, PluginError
@@ -49,6 +49,7 @@ def plan_for(folder: Path, arch: object = None) -> Plan:
         weight.readable or weight.dtype == "I64" for weight in weights.values()
     ):
         raise _already_quantized(folder)
+    conversion = _with_arrays(conversion, weights, folder)
     steps = {}
     for part, sources in _sources(weights, conversion, plugin):
         transforms = [f for key, f in conversion.transforms.items() if fnmatchcase(part.name, key)]
@@ -122,10 +123,10 @@ def _already_quantized(folder: Path) -> ModelError:
 
 def _sources(
     weights: Mapping[str, Weight], conversion: Conversion, plugin: Plugin
-) -> Iterable[tuple[Part, dict[int | None, Weight]]]:
+) -> Iterable[tuple[Part, dict[Place, Weight]]]:
     """Each GGUF tensor, and its source: under None, or under each index of a stack."""
     renamer = Renamer(conversion, weights)
-    found: dict[str, tuple[Part, dict[int | None, Weight]]] = {}
+    found: dict[str, tuple[Part, dict[Place, Weight]]] = {}
     for name in sorted(weights, key=by_layer):
         if (named := renamer.parts(name)) is None:
             raise ModelError(
@@ -145,19 +146,33 @@ def _sources(
     return found.values()
 
 
-def _step(part: Part, sources: Mapping[int | None, Weight]) -> Recipe:
+def _step(part: Part, sources: Mapping[Place, Weight]) -> Recipe:
     first = next(iter(sources.values()))
     if None in sources:
         return Recipe(part, first)
+    kind = "shard" if ("shard", 0) in sources else next(place[0] for place in sources if place)
+    alike = slice(kind == "shard", None)  # the last shard may be short
     for index in range(len(sources)):
-        if index not in sources:
-            raise ModelError(f"{first.path.parent} lacks expert {index} of {part.name}")
-        if (other := sources[index]).shape != first.shape:
+        if (kind, index) not in sources:
+            raise ModelError(f"{first.path.parent} lacks {kind} {index} of {part.name}")
+        if (other := sources[kind, index]).shape[alike] != first.shape[alike]:
             raise ModelError(
                 f"{other.path}: {other.name} has the shape {other.shape}, but {first.name} has "
                 f"{first.shape}"
             )
-    return Recipe(part, first, tuple(sources[index] for index in range(len(sources))))
+    stack = tuple(sources[kind, index] for index in range(len(sources)))
+    return Recipe(part, first, stack, joined=kind == "shard")
+
+
+def _with_arrays(conversion: Conversion, weights: dict[str, Weight], folder: Path) -> Conversion:
+    """Move the tensors that are to be metadata there."""
+    metadata = dict(conversion.metadata)
+    for pattern, key in conversion.arrays.items():
+        names = [name for name in weights if fnmatchcase(name, pattern)]
+        if len(names) != 1:
+            raise ModelError(f"{folder} has {len(names)} tensors named {pattern}; expected one")
+        metadata[key] = weights.pop(names[0]).integers()
+    return replace(conversion, metadata=metadata)
 
 
 def _paired_head(step: Recipe, checkpoint: Checkpoint) -> int:

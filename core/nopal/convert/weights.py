@@ -18,8 +18,9 @@ from nopal.convert.native import widen
 from nopal.errors import ModelError
 
 MAX_HEADER_BYTES = 32 << 20
+_MAX_INTEGERS = 1 << 16
 _FLOATS = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "<u2"}
-_STORAGE = _FLOATS | {"U8": "u1"}
+_STORAGE = _FLOATS | {"U8": "u1", "I64": "<u8"}
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,14 @@ class Weight:
             )
         if not self.shape or 0 in self.shape:
             raise ModelError(f"{self.path}: {self.name} has the shape {self.shape}")
+
+    def integers(self) -> NDArray[np.uint64]:
+        if self.dtype != "I64" or len(self.shape) != 1 or not 0 < self.shape[0] <= _MAX_INTEGERS:
+            raise ModelError(
+                f"{self.path}: {self.name} is {self.dtype} of shape {self.shape}; expected 1 to "
+                f"{_MAX_INTEGERS} I64 values"
+            )
+        return self.rows(0, self.shape[0])
 
     def reshaped(self, *shape: int) -> "Weight":
         return replace(self, shape=shape)
@@ -73,7 +82,7 @@ class Weight:
             raise ModelError(f"cannot read {self.path}: {error.strerror}") from error
         if count != stored.nbytes:
             raise ModelError(f"{self.path} was cut short while it was read")
-        if self.dtype == "U8":
+        if self.dtype in ("U8", "I64"):
             return stored
         if self.dtype == "F16":
             return widen(stored)

@@ -116,7 +116,8 @@ def evaluate(value: Value, inputs: list[Floats], ids: Sequence[int]) -> Any:
         case values.Concat(heads=heads):
             return np.dstack([x.reshape(tokens, heads, -1) for x in inputs]).reshape(tokens, -1)
         case values.Activate(function=function):
-            return FUNCTIONS[function](inputs[0])
+            with np.errstate(divide="ignore"):  # log(0) is how a mask becomes minus infinity
+                return FUNCTIONS[function](inputs[0])
         case values.Pairwise():
             a, b = inputs
             return _PAIRWISE[type(value)](a, b.repeat(value.width // b.shape[1], axis=1))

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nopal.errors import ModelError, PluginError
-from nopal.graph.config import MAX_LAYERS
+from nopal.graph.config import MAX_HEAD_SIZE, MAX_LAYERS
 from nopal.graph.rope import Pairing
 
 _REQUIRED: Any = object()
@@ -92,6 +92,19 @@ class Checkpoint:
         """How many values of each head are rotated."""
         return int(self.head_size * self.get("rope.partial_rotary_factor", float, 1.0))
 
+    def rope_divisors(self, head_size: int) -> list[float]:
+        """`rope_freqs` for a "proportional" RoPE, which turns only the first pairs of a head.
+
+        A huge divisor stops each of the rest. For any other type, they are all 1.
+        """
+        if not 2 <= head_size <= MAX_HEAD_SIZE:
+            raise ModelError(f"the head size must be 2 to {MAX_HEAD_SIZE}, not {head_size}")
+        if self.get("rope.type", str) != "proportional":
+            return [1.0] * (head_size // 2)
+        turned = int(self.get("rope.partial_rotary_factor", float, 1.0) * head_size // 2)
+        factor = self.get("rope.factor", float, 1.0)
+        return [factor if pair < turned else 1e30 for pair in range(head_size // 2)]
+
     def _nested_rope(self) -> dict[str, Any]:
         return self.get("rope_scaling", dict, {}) or self.get("rope_parameters", dict, {})
 
@@ -115,9 +128,9 @@ class Checkpoint:
 class Part:
     """A GGUF tensor that is cut from a checkpoint's, or laid out otherwise.
 
-    `flattened` joins all axes but the first. `transposed` swaps the last two. Then `rows` and
-    `columns` choose from each matrix: a slice takes some, and a list reorders them all. A vector
-    has only rows.
+    `flattened` joins all axes but the first, and `shape` gives any other arrangement. `transposed`
+    swaps the last two axes. Then `rows` and `columns` choose from each matrix: a slice takes some,
+    and a list reorders them all, or with a `shape` may take some. A vector has only rows.
     """
 
     name: str
@@ -125,6 +138,7 @@ class Part:
     columns: slice | Sequence[int] | None = field(default=None, kw_only=True)
     transposed: bool = field(default=False, kw_only=True)
     flattened: bool = field(default=False, kw_only=True)
+    shape: tuple[int, ...] | None = field(default=None, kw_only=True)
 
     @staticmethod
     def listed(target: "Target") -> list["Part"]:
@@ -152,7 +166,10 @@ class Conversion:
     - `architecture` becomes `general.architecture`.
     - `names` maps Hugging Face names to GGUF names, without `.weight` or `.bias`. `{layer}` is
       a layer's index, and None leaves a tensor out. A whole name maps to a whole name. Tensors
-      that differ only in `{expert}` are stacked. A `Part`, or a list of them, cuts a tensor up.
+      that differ only in `{expert}` are stacked, and those that differ in `{shard}` are joined
+      row after row. A `Part`, or a list of them, cuts a tensor up.
+    - `arrays` maps a shell pattern of Hugging Face names to a key, for a tensor of 64-bit integers
+      that the GGUF holds as metadata.
     - `ignored` are shell patterns of Hugging Face names to leave out.
     - `config` is read for the standard keys in place of config.json, if the plugin has filled in
       defaults or renamed keys.
@@ -179,11 +196,12 @@ class Conversion:
     pre_tokenizer: str | None = field(default=None, kw_only=True)
     ignored: Sequence[str] = field(default=(), kw_only=True)
     config: Mapping[str, Any] = field(default_factory=dict, kw_only=True)
+    arrays: Mapping[str, str] = field(default_factory=dict, kw_only=True)
 
     def __post_init__(self) -> None:
         if not isinstance(self.architecture, str) or not self.architecture:
             raise PluginError(f"a Conversion's architecture is a name, not {self.architecture!r}")
-        for name in ("names", "metadata", "transforms", "vectors", "config"):
+        for name in ("names", "metadata", "transforms", "vectors", "config", "arrays"):
             given = getattr(self, name)
             if not isinstance(given, Mapping) or not all(isinstance(key, str) for key in given):
                 raise PluginError(f"a Conversion's {name} must be a dict whose keys are strings")

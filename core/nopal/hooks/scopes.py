@@ -1,5 +1,7 @@
 """What a hook is given: the model's tensors by role, and the other hooks."""
 
+import math
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -8,7 +10,7 @@ from typing import Any
 
 from nopal.errors import ModelError
 from nopal.files import ModelFile, Tensor
-from nopal.graph import ops
+from nopal.graph import ops, values
 from nopal.graph.config import Config
 from nopal.graph.rope import Rope
 from nopal.graph.values import Value
@@ -30,6 +32,30 @@ class Build:
     ignored: set[str] = field(default_factory=set)
     stages: dict[Stage, Value] = field(default_factory=dict)
     shared: dict[Any, Value] = field(default_factory=dict)
+
+    def apply_scales(self, output: Value) -> None:
+        """Give each matrix the `.scale` that lies beside it, unless a hook has asked for that.
+
+        Only the finished graph shows which those are, and nothing has read its values yet.
+        """
+        asked, tensors = set(self.used), self.file.tensors
+        for value in values.ordered([output]):
+            if not isinstance(value, values.Weighted):
+                continue
+            stem = value.weight.name.removesuffix(".weight")
+            scales = tensors.get(f"{stem}.scale")
+            if scales is not None and scales.name not in asked:
+                count = math.prod(tensors[value.weight.name].shape[:-2])
+                if scales.shape != (count,) or math.prod(value.weight.shape[:-2]) != count:
+                    raise ModelError(
+                        f"the tensor {scales.name} has shape {scales.shape}; expected one value "
+                        f"for each matrix of {value.weight.name}, used as {value.weight.shape}"
+                    )
+                object.__setattr__(value, "scales", scales)
+                self.used[scales.name] = {range(count)}
+            if unneeded := tensors.get(f"{stem}.input_scale"):  # for activations of four bits
+                self.used[unneeded.name] = {range(unneeded.shape[0])}
+                self.ignored.add(unneeded.name)
 
 
 class Scope:
@@ -75,6 +101,12 @@ class Scope:
         """Allow a tensor that the file may have and the model does not need."""
         if self.has(role, part):
             self._build.ignored.add(self.tensor(role, part=part).name)
+
+    def ignore_layers(self, indices: range) -> None:
+        """Allow every tensor of layers that do not run, such as those that guess further tokens."""
+        for name in self.file.tensors:
+            if (found := re.match(r"blk\.(\d{1,9})\.", name)) and int(found[1]) in indices:
+                self.ignore(name, "")
 
     def linear(
         self, x: Value, role: str, rows: int | None = None, *, indices: Value | None = None
@@ -155,13 +187,22 @@ class Layer(Scope):
         """Apply the layer's RoPE to queries or keys."""
         return ops.rope(x, self.rope, self.config.head_size)
 
-    def attend(self, q: Value, k: Value, v: Value, *, sinks: Tensor | None = None) -> Value:
+    def attend(
+        self,
+        q: Value,
+        k: Value,
+        v: Value,
+        *,
+        sinks: Tensor | None = None,
+        blocks: Value | None = None,
+    ) -> Value:
         """`ops.attend`, with the layer's settings from its config."""
         c = self.config
         settings: dict[str, Any] = {
             "scale": c.scale_scores,
             "window": c.window,
             "softcap": c.cap_scores,
+            "blocks": blocks,
         }
         return ops.attend(q, k, v, c.head_size, causal=not c.encoder, sinks=sinks, **settings)
 
@@ -192,6 +233,11 @@ class Layer(Scope):
         return ops.weighted_sum(
             self.linear(inner, "down_experts", self.config.hidden, indices=indices), weights
         )
+
+    def shared_expert(self, x: Value) -> Value:
+        """The gated FFN that every token takes, beside its chosen experts."""
+        inner = self.gated(self.linear(x, "shared_gate"), self.linear(x, "shared_up"))
+        return self.linear(inner, "shared_down", self.config.hidden)
 
     def project_qkv(self, x: Value) -> tuple[Value, Value, Value]:
         q, k, v = self._build.call("project_qkv", x=x, layer=self)

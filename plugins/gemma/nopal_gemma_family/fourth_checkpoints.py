@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from nopal.plugin import ModelError
 from nopal.plugin.convert import Checkpoint, Conversion, Target
 
 
@@ -35,17 +34,11 @@ def conversion(
         keys["expert_count"] = checkpoint.get("num_experts", int)
         keys["expert_used_count"] = checkpoint.get("top_k_experts", int)
         keys["expert_feed_forward_length"] = checkpoint.get("moe_intermediate_size", int)
-    # A "proportional" RoPE turns only the first pairs. A huge divisor stops each of the rest.
-    divisors = [1.0] * (size // 2)
-    if full.get("rope.type", str) == "proportional":
-        turned = int(full.get("rope.partial_rotary_factor", float, 1.0) * size // 2)
-        factor = full.get("rope.factor", float, 1.0)
-        divisors = [factor if pair < turned else 1e30 for pair in range(size // 2)]
     return Conversion(
         "gemma4",
         names=names,
         metadata=metadata | {f"{{arch}}.{key}": value for key, value in keys.items()},
-        vectors={"rope_freqs.weight": divisors},
+        vectors={"rope_freqs.weight": full.rope_divisors(size)},
         rope_types=["per-layer", "proportional"],
         pre_tokenizer="gemma4",
         config=checkpoint.config,
@@ -71,8 +64,6 @@ def _full_heads(checkpoint: Checkpoint, windowed: list[bool]) -> tuple[int, int]
             checkpoint.require("per_layer_config")
         layer = Checkpoint(checkpoint.folder, first)
         size, count = layer.get("head_dim", int, size), layer.get("num_key_value_heads", int, count)
-    if not 0 < size <= 4096:
-        raise ModelError(f"the head size of the full layers must be 1 to 4096, not {size}")
     return size, count
 
 

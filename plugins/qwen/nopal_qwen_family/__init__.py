@@ -1,6 +1,5 @@
-"""Qwen. 2 is the plain decoder with QKV biases, 3 normalizes heads, and 3.5 is in `hybrid`."""
+"""Qwen. 2 is the plain decoder with QKV biases, 3 normalizes heads, and the rest are `hybrid`."""
 
-import re
 from collections.abc import Generator
 
 from nopal.plugin import Architecture, Config, Layer, ModelFile, Scope, Value, hookimpl, ops
@@ -12,7 +11,7 @@ from nopal_qwen_family.checkpoints import adapter_layout, convert
 __all__ = ["adapter_layout", "convert"]
 
 QKV = tuple[Value, Value, Value]
-HYBRIDS = ("qwen35", "qwen35moe")
+HYBRIDS = ("qwen3next", "qwen35", "qwen35moe")
 
 
 @hookimpl
@@ -37,18 +36,14 @@ def load_config(file: ModelFile) -> Config:
 
 @hookimpl
 def tensor_names() -> dict[str, str]:
-    shared = {f"shared_{r}": f"blk.{{layer}}.ffn_{r}_shexp" for r in ("gate", "up", "down")}
     heads = {f"{r}_norm": f"blk.{{layer}}.attn_{r}_norm" for r in "qk"}
-    return shared | heads | {"shared_router": "blk.{layer}.ffn_gate_inp_shexp"}
+    return heads | {"shared_router": "blk.{layer}.ffn_gate_inp_shexp"}
 
 
 @hookimpl
 def embed(model: Scope) -> None:
     """Leave the embedding to the default, and set aside the layers that do not run."""
-    extra = range(model.config.layers, model.file.get("{arch}.block_count", int))
-    for name in model.file.tensors:
-        if (found := re.match(r"blk\.(\d+)\.", name)) and int(found[1]) in extra:
-            model.ignore(name, "")
+    model.ignore_layers(range(model.config.layers, model.file.get("{arch}.block_count", int)))
 
 
 @hookimpl(wrapper=True)
@@ -78,11 +73,10 @@ def feed_forward(x: Value, layer: Layer) -> Value | None:
     else:
         weights = ops.take(ops.softmax(scores), chosen)
     routed = layer.experts(x, chosen, weights)
-    if layer.file.architecture not in HYBRIDS:
+    if layer.file.architecture == "qwen3moe":
         return routed
-    inner = layer.gated(layer.linear(x, "shared_gate"), layer.linear(x, "shared_up"))
     share = ops.activate(layer.linear(x, "shared_router", 1), "sigmoid")
-    return ops.add(routed, ops.mul(layer.linear(inner, "shared_down", x.width), share))
+    return ops.add(routed, ops.mul(layer.shared_expert(x), share))
 
 
 @hookimpl

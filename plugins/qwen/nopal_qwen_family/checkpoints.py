@@ -12,12 +12,14 @@ ARCHITECTURES = {
     "qwen2": "qwen2",
     "qwen3": "qwen3",
     "qwen3_moe": "qwen3moe",
+    "qwen3_next": "qwen3next",
     "qwen3_5": "qwen35",
     "qwen3_5_moe": "qwen35moe",
 }
 DEFAULTS: dict[str, dict[str, Any]] = {
     "qwen3": {"head_dim": 128},
     "qwen3moe": {"norm_topk_prob": False},
+    "qwen3next": {"head_dim": 256, "partial_rotary_factor": 0.25, "norm_topk_prob": True},
     "qwen35": {"head_dim": 256, "partial_rotary_factor": 0.25},
     "qwen35moe": {"head_dim": 256, "partial_rotary_factor": 0.25},
 }
@@ -37,23 +39,26 @@ NAMES = layer_names(
 @hookimpl
 def convert(checkpoint: Checkpoint) -> Conversion | None:
     architecture = ARCHITECTURES.get(checkpoint.model_type.removesuffix("_text"))
-    if architecture is None:
-        return None
+    return None if architecture is None else conversion(checkpoint, architecture)
+
+
+def conversion(checkpoint: Checkpoint, architecture: str) -> Conversion:
     checkpoint = checkpoint.with_defaults(rms_norm_eps=1e-6, **DEFAULTS.get(architecture, {}))
     checkpoint.require("hidden_act", "silu", "swish")
     checkpoint.require("dual_chunk_attention_config")
     names, metadata, transforms = dict(NAMES), dict[str, Any](), dict[str, Any]()
-    if architecture.endswith("moe"):
+    if architecture not in ("qwen2", "qwen3", "qwen35"):
         size = checkpoint.get("moe_intermediate_size", int)
         checkpoint = checkpoint.with_defaults(intermediate_size=size)
         halves = [Part("ffn_gate_exps.weight", rows=slice(size))]
         halves += [Part("ffn_up_exps.weight", rows=slice(size, None))]
         names |= layer_names({"mlp.experts.gate_up_proj": halves})
         metadata |= _experts(checkpoint, size)
-    if architecture.startswith("qwen35"):
+    if architecture not in ("qwen2", "qwen3", "qwen3moe"):
         sizes = ("num_key_heads", "num_value_heads", "key_head_dim", "value_head_dim")
         keys, heads, key_size, size = (checkpoint.get(f"linear_{key}", int) for key in sizes)
-        names |= hybrid_checkpoints.names(keys, heads, key_size, size)
+        hidden = checkpoint.get("hidden_size", int)
+        names |= hybrid_checkpoints.names(architecture, hidden, keys, heads, key_size, size)
         metadata |= hybrid_checkpoints.metadata(checkpoint, keys, heads, key_size, size)
         norms = ("output_norm", "*.attn*_norm", "*.post_attention_norm")
         transforms = {f"{norm}.weight": lambda weight: weight + 1 for norm in norms}
@@ -73,12 +78,13 @@ def convert(checkpoint: Checkpoint) -> Conversion | None:
 @hookimpl
 def adapter_layout(file: ModelFile) -> Conversion:
     names = dict(NAMES)
-    if file.architecture.startswith("qwen35"):
+    if f"{file.architecture}.ssm.state_size" in file.metadata:
         keys, heads, key_size, values = (
             file.get("{arch}.ssm." + key, int)
             for key in ("group_count", "time_step_rank", "state_size", "inner_size")
         )
-        names |= hybrid_checkpoints.names(keys, heads, key_size, values // max(heads, 1))
+        sizes = file.get("{arch}.embedding_length", int), keys, heads, key_size
+        names |= hybrid_checkpoints.names(file.architecture, *sizes, values // max(heads, 1))
     return Conversion(file.architecture, names=names)
 
 

@@ -1,4 +1,6 @@
-"""The two ways in which a layer of Qwen3.5 mixes tokens."""
+"""The two ways in which a layer of Qwen3-Next, Qwen3.5 or Qwen4 mixes tokens."""
+
+from typing import Literal
 
 import numpy as np
 
@@ -18,34 +20,44 @@ def recurs(layer: Layer) -> bool:
     return bool(listed[layer.index])
 
 
-def gated_attention(x: Value, layer: Layer) -> Value:
+def gated_attention(x: Value, layer: Layer, blocks: Value | None = None) -> Value:
     c, size = layer.config, layer.config.head_size
     rows = {"q": 2 * c.heads * size, "k": c.kv_heads * size, "v": c.kv_heads * size}
     both, k, v = _project(x, layer, "attn_qkv", {f"attn_{role}": n for role, n in rows.items()})
     q, gate = ops.split(both, [size, size], heads=c.heads)
     q, k = layer.norm(q, "q_norm", size), layer.norm(k, "k_norm", size)
-    mixed = layer.attend(layer.rotate(q), layer.rotate(k), v)
+    mixed = layer.attend(layer.rotate(q), layer.rotate(k), v, blocks=blocks)
     return layer.linear(ops.mul(mixed, ops.activate(gate, "sigmoid")), "attn_output", c.hidden)
 
 
-def delta_net(x: Value, layer: Layer) -> Value:
+def delta_net(x: Value, layer: Layer, gate: Literal["silu", "sigmoid"] = "silu") -> Value:
     size, key_heads, heads, values = (
         layer.file.get("{arch}.ssm." + key, int)
         for key in ("state_size", "group_count", "time_step_rank", "inner_size")
     )
-    keys = key_heads * size
-    qkv, z = _project(
-        x, layer, "attn_qkv_gate", {"attn_qkv": 2 * keys + values, "attn_gate": values}
-    )
-    beta, alpha = _project(x, layer, "ssm_beta_alpha", {"ssm_beta": heads, "ssm_alpha": heads})
+    if min(size, key_heads, heads, values) < 1 or heads % key_heads or values % heads:
+        raise ModelError(f"ssm: {values} values are not {heads} heads on {key_heads} key heads")
+    keys, grouped = key_heads * size, layer.file.architecture == "qwen3next"
+    if layer.has(BLOCK + "ssm_in"):  # early files of Qwen3-Next keep each key head's rows together
+        each = [size, size, values // key_heads, values // key_heads]
+        *parts, z = ops.split(layer.linear(x, BLOCK + "ssm_in"), each, heads=key_heads)
+        qkv = ops.concat(parts)
+    else:
+        rows = {"attn_qkv": 2 * keys + values, "attn_gate": values}
+        qkv, z = _project(x, layer, "attn_qkv_gate", rows)
+    if layer.has(BLOCK + "ssm_ba"):
+        both = layer.linear(x, BLOCK + "ssm_ba", 2 * heads)
+        beta, alpha = ops.split(both, [heads // key_heads] * 2, heads=key_heads)
+    else:
+        beta, alpha = _project(x, layer, "ssm_beta_alpha", {"ssm_beta": heads, "ssm_alpha": heads})
     qkv = ops.activate(ops.conv(qkv, layer.tensor(BLOCK + "ssm_conv1d")), "silu")
     qk, v = ops.split(qkv, [2 * keys, values])
     unit = ops.scale(ops.rms_norm(qk, None, L2_EPS / size, size=size), size**-0.5)
     q, k = ops.split(unit, [keys, keys])
     step = ops.softplus(ops.add(alpha, layer.tensor(BLOCK + "ssm_dt", (heads,), "bias")))
     decay = ops.mul(step, layer.tensor(BLOCK + "ssm_a", (heads,), ""))  # the file has -exp(A_log)
-    mixed = ops.scan(q, k, v, decay, size, beta=ops.activate(beta, "sigmoid"))
-    mixed = ops.mul(layer.norm(mixed, BLOCK + "ssm_norm", values // heads), ops.activate(z, "silu"))
+    mixed = ops.scan(q, k, v, decay, size, beta=ops.activate(beta, "sigmoid"), grouped=grouped)
+    mixed = ops.mul(layer.norm(mixed, BLOCK + "ssm_norm", values // heads), ops.activate(z, gate))
     return layer.linear(mixed, BLOCK + "ssm_out", x.width)
 
 
