@@ -59,6 +59,7 @@ def build_network(file: ModelFile, hooks: Hooks) -> Network:
         x = layer._answer("block", x=x, layer=layer)
     logits = model._answer("logits", x=x, model=model)
     network = _with_head(Network(config, logits, build.stages), model, hooks)
+    build.apply_scales(logits)
     _check_all_used(build, hooks)
     for value in values.ordered([logits]):
         if isinstance(value, values.Attend) and not (value.causal or config.encoder):
