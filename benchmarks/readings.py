@@ -28,16 +28,15 @@ args = parser.parse_args()
 
 engine = nopal.load(args.model, prefix_cache=0)._engine
 reader, sequence, ways = engine.logits.reader, engine.sequence(), args.ways or READINGS
-kernels, pool = kernel_sets()[chosen_isa()], Workers(engine.threads)
+kernels, workers = kernel_sets()[chosen_isa()], Workers(engine.threads)
 memory = allocate(PLAIN_BYTES, "a plain read")
 lib.np_touch(memory, PLAIN_BYTES)
 
 rates: dict[tuple[Reading, int | str], list[float]] = defaultdict(list)
 for _ in range(args.rounds):
     for way in ways:
-        rates[way, "plain"].append(
-            lib.np_read_rate(kernels, pool.handle(), memory, PLAIN_BYTES, way)
-        )
+        with workers as pool:
+            rates[way, "plain"].append(lib.np_read_rate(kernels, pool, memory, PLAIN_BYTES, way))
         reader.fix(way)
         for tokens in args.tokens:
             sequence.clear()

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import nopal
-from decoders import decoder, ids, options, outcome
+from decoders import begin, decoder, ids, options, outcome
 from nopal.engine.step import Step
 from tiny_transformers import IDS, build, error, outputs, save
 
@@ -60,13 +60,12 @@ def test_adapters_share_steps_but_never_prefixes(isa, path, tmp_path, monkeypatc
     ]
     expected = [outcome(nopal.load(path, lora=a).generate(ids(80), **options())) for a in adapters]
     assert len({repr(each) for each in expected}) == 3
-    base, widths, start = nopal.load(path), [], Step.__init__
-    monkeypatch.setattr(Step, "__init__", lambda s, *a: widths.append(len(a[0])) or start(s, *a))
+    base, widths, start = nopal.load(path), [], Step.prepare
+    monkeypatch.setattr(Step, "prepare", lambda s, *a: widths.append(len(a[0])) or start(s, *a))
     models = [base, *map(base.with_lora, adapters[1:])]
     for cached in (0, 79):
         streams = [model.generate(ids(80), stream=True, **options()) for model in models]
-        for stream in streams:
-            base._engine.scheduler.submit(stream._request)
+        begin(*streams)
         for stream, solo in zip(streams, expected, strict=True):
             list(stream)
             assert (outcome(stream.reply), stream.reply.stats.cached_tokens) == (solo, cached)

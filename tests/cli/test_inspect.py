@@ -31,7 +31,7 @@ def test_memory_is_what_the_engine_takes_and_no_weight_is_read(tmp_path, monkeyp
     with nopal.load(path) as model:
         sequence = model._engine.sequence()
         model._engine.evaluate(sequence, [5] * 300)
-        cache = sequence.nbytes
+        cache = sum(page.size for page in sequence.pages)
     monkeypatch.delattr(Tensor, "raw")
     report = parsed("inspect", path, "-c", 300)
     assert report["memory"]["kv_cache_bytes"] == cache

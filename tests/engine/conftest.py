@@ -32,11 +32,13 @@ def steps(monkeypatch):
     """Fills with the segments of each step, as (position, tokens, drafts)."""
     from nopal.engine.step import Step
 
-    seen, start = [], Step.__init__
+    seen, prepare = [], Step.prepare
 
-    def watched(self, segments, *rest):
-        seen.append([(s.job.sequence.cached, s.count, len(s.drafts)) for s in segments])
-        start(self, segments, *rest)
+    def watched(self, segments):
+        seen.append(
+            [(s.job.sequence.cached, s.count, len(s.job.sequence.drafts)) for s in segments]
+        )
+        prepare(self, segments)
 
-    monkeypatch.setattr(Step, "__init__", watched)
+    monkeypatch.setattr(Step, "prepare", watched)
     return seen

@@ -1,6 +1,7 @@
 """Speculation changes no token and no log-probability."""
 
 import pickle
+from types import SimpleNamespace
 
 import pytest
 
@@ -63,7 +64,7 @@ def test_a_schema_is_followed_in_the_same_way(model, alone):
 
 def test_lookup_copies_more_after_a_longer_match_and_less_in_a_fuller_step():
     def guess(tokens, rows=1):
-        return Drafter(512, None).guess(tokens, 99, Price(StepCost(), rows))
+        return Drafter(512, None).guess(SimpleNamespace(tokens=tokens), 99, Price(StepCost(), rows))
 
     text = list(range(100, 160))
     assert guess(text) == []

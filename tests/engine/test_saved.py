@@ -43,12 +43,12 @@ def saved(tmp_path):
     return model, tmp_path / "s"
 
 
-def test_a_file_holds_nothing_of_the_requests_that_shared_its_pages(saved, tmp_path):
+def test_a_file_holds_nothing_of_the_requests_that_shared_its_pages(saved, tmp_path, steps):
     model = nopal.load(saved[0].path)
-    model.generate(ids(20)[:19] + ids(30, seed=5), **options())
+    model.generate(ids(20)[:19], **options(max_tokens=30))
     session = model.session()
     session.eval(ids(20))
-    assert session._sequence.borrowed
+    assert steps[-1] == [(19, 1, 0)]
     session.save(tmp_path / "shared")
     assert (tmp_path / "shared").read_bytes() == saved[1].read_bytes()
 
@@ -86,6 +86,42 @@ def test_a_failed_save_leaves_the_old_file(saved, monkeypatch):
         session.save(file)
     assert file.read_bytes() == before
     assert not list(file.parent.glob("*.part"))
+
+
+def test_a_file_is_private_and_a_link_to_it_stays_one(saved, tmp_path):
+    model, file = saved
+    file.chmod(0o644)
+    (link := tmp_path / "link").symlink_to(file)
+    session = model.load_session(link)
+    session.eval([5])
+    session.save(link)
+    assert link.is_symlink() and file.stat().st_mode & 0o777 == 0o600
+    assert model.load_session(file).tokens == [*ids(20), 5]
+
+
+@pytest.mark.parametrize("content", [b"my notes", b"NOPAL", b"GGUF" + bytes(99)])
+def test_a_file_that_is_no_session_is_never_replaced(saved, tmp_path, content):
+    (other := tmp_path / "other").write_bytes(content)
+    (link := tmp_path / "link").symlink_to(other)
+    for name in (other, link):
+        with pytest.raises(nopal.InputError, match="not a saved session"):
+            saved[0].session().save(name)
+    assert other.read_bytes() == content
+    other.write_bytes(b"")  # as tempfile leaves it
+    saved[0].session().save(other)
+    assert saved[0].load_session(other).tokens == []
+
+
+def test_a_session_too_large_for_the_memory_is_refused_before_it_is_read(path, tmp_path):
+    session = nopal.load(path).session()
+    session.eval(ids(300))
+    session.save(tmp_path / "s")
+    model = nopal.load(path)
+    pool = model._engine.scheduler.pool
+    pool.limit = (tmp_path / "s").stat().st_size // 2
+    with pytest.raises(nopal.OutOfMemoryError, match="loading a session of 300 tokens needs"):
+        model.load_session(tmp_path / "s")
+    assert not pool._pages
 
 
 def test_a_chats_own_tokens_for_its_replies_come_back(tmp_path):

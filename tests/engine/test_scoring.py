@@ -42,7 +42,7 @@ def test_memory_does_not_grow_with_tokens_times_vocabulary(plain):
     plain.score([5], [ids(4000)])
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert max(peak, plain._engine.scheduler._workspace.nbytes) < 4000 * 512 * 4 / 4
+    assert max(peak, plain._engine.scheduler.step._workspace.nbytes) < 4000 * 512 * 4 / 4
 
 
 def test_a_bad_continuation_is_named(plain):

@@ -87,8 +87,7 @@ def test_ctrl_c_at_any_moment_leaves_the_model_usable(path):
         expected = model.generate([1, 5], max_tokens=8, temperature=0).tokens
         signal.signal(signal.SIGALRM, signal.default_int_handler)
         session = model.session()
-        # Python drops an exception that is raised in a finalizer, so the alarm must ring again.
-        sys.unraisablehook = lambda _: signal.setitimer(signal.ITIMER_REAL, 1e-3)
+        sys.unraisablehook = lambda _: os._exit(3)  # a finalizer swallowed the interrupt
         random.seed(0)
         for turn in range(400):
             try:
@@ -134,8 +133,8 @@ def test_python_runs_while_c_computes(path):
         thread = threading.Thread(target=session.eval, args=([5] * 500_000,), daemon=True)
         thread.start()
         for _ in range(2000):
-            frame = sys._current_frames()[thread.ident]
-            if "lib.np_run(" in linecache.getline(frame.f_code.co_filename, frame.f_lineno):
+            frames = sys._current_frames().values()
+            if any("lib.np_run(" in linecache.getline(f.f_code.co_filename, f.f_lineno) for f in frames):
                 print("seen in C", flush=True)
                 break
             time.sleep(0.001)
@@ -167,24 +166,94 @@ def test_more_threads_than_cores_give_the_same_logits(path, model):
 
 
 @linux_only
-def test_idle_workers_sleep(path):
+def test_models_share_their_workers_and_idle_ones_have_no_threads(path):
     code = """
-        import time
-        from pathlib import Path
-        model = nopal.load(sys.argv[1], threads=4)
-        others = set(Path("/proc/self/task").iterdir())
-        model.session().eval(range(99))
-        workers = set(Path("/proc/self/task").iterdir()) - others
-        assert len(workers) == 3
-        def states():
-            return [(task / "status").read_text() for task in workers]
-        while True:  # until they all sleep, with the same counts of context switches as before
-            before = [text[text.index("voluntary_ctxt") :] for text in states()]
-            time.sleep(0.2)
-            if all("(sleeping)" in now and old in now for now, old in zip(states(), before)):
-                break
+        import threading, time
+        from nopal.engine import scheduler
+        def threads():
+            return set(os.listdir("/proc/self/task"))
+        models = [nopal.load(sys.argv[1], threads=4) for _ in range(3)]
+        others, idle, scheduler.IDLE_SECONDS = threads(), scheduler.IDLE_SECONDS, 100
+        for model in models:
+            model.session().eval(range(99))
+        print(len(threads() - others))
+        scheduler.IDLE_SECONDS = idle
+        for model in models:
+            model.session().eval(range(99))
+        while threads() - others:
+            time.sleep(0.01)
+    """
+    assert python(code, path) == f"{3 + 3}\n"  # an engine thread each, and one set of workers
+
+
+def test_ctrl_c_ends_no_other_call_and_drops_no_other_cache(path):
+    code = """
+        import random, signal, threading
+        model, stop, faults = nopal.load(sys.argv[1], threads=1, prefix_cache=0), [], []
+        ask = dict(prompt=list(range(300, 340)), max_tokens=30, seed=1)
+        expected, session = model.generate(**ask).tokens, model.session()
+        session.generate(**ask)
+        def neighbour():
+            while not stop:
+                reply = session.generate(**ask)
+                assert (reply.tokens, reply.stats.cached_tokens) == (expected, 39)
+        threading.excepthook = sys.unraisablehook = faults.append
+        (other := threading.Thread(target=neighbour)).start()
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        random.seed(0)
+        for _ in range(200):
+            try:
+                signal.setitimer(signal.ITIMER_REAL, random.uniform(1e-4, 1e-2))
+                while not faults:
+                    model.session().eval([1, 5])
+                    next(model.generate("Once", stream=True, max_tokens=9), None)
+                    model.generate("Once", max_tokens=9, logits_processor=lambda _, x: x)
+            except KeyboardInterrupt:
+                pass
+        stop.append(True)
+        other.join()
+        assert not faults, faults
     """
     python(code, path)
+
+
+def test_a_signal_handler_may_close_a_model_that_two_threads_use(path, monkeypatch):
+    monkeypatch.setenv("MALLOC_PERTURB_", "165")
+    code = """
+        import random, signal, threading
+        def talk(model, errors):
+            try:
+                while True:
+                    model.generate("Hello", max_tokens=200, temperature=0)
+            except nopal.NopalError as error:
+                errors.append(str(error))
+        random.seed(0)
+        for _ in range(30):
+            model, errors = nopal.load(sys.argv[1], threads=2, draft=sys.argv[1]), []
+            (other := threading.Thread(target=talk, args=(model, errors))).start()
+            signal.signal(signal.SIGALRM, lambda *_: model.close())
+            signal.setitimer(signal.ITIMER_REAL, random.uniform(0.001, 0.03))
+            talk(model, errors)
+            other.join()
+            assert errors == ["this model is closed"] * 2, errors
+    """
+    python(code, path)
+
+
+def test_a_caller_that_samples_slowly_holds_up_nobody(model):
+    entered, release = threading.Event(), threading.Event()
+
+    def slow(_, logits):
+        entered.set()
+        assert release.wait(DEADLINE)
+        return logits
+
+    with ThreadPoolExecutor(1) as pool:
+        call = pool.submit(model.generate, "Hello", logits_processor=slow, **GREEDY)
+        assert entered.wait(DEADLINE)
+        other = model.generate("Hello", **GREEDY)
+        release.set()
+        assert call.result(DEADLINE).tokens == other.tokens
 
 
 def test_a_step_may_call_another_model_but_not_its_own(path, model):

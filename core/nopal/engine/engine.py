@@ -3,22 +3,23 @@
 import threading
 import warnings
 from collections.abc import Callable, Iterable
-from functools import partial
 
 import numpy as np
 
 from nopal.checks import whole
 from nopal.engine import memory, system
 from nopal.engine.job import Evaluation
-from nopal.engine.layout import KV_TYPES, PAGE
+from nopal.engine.layout import KV_TYPES
 from nopal.engine.lora import Lora
-from nopal.engine.native import chosen_isa, kernel_sets, lib
+from nopal.engine.native import chosen_isa, kernel_sets
 from nopal.engine.pages import PagePool
 from nopal.engine.planner import CHUNK
+from nopal.engine.price import StepCost
 from nopal.engine.program import Program
 from nopal.engine.scheduler import Scheduler
-from nopal.engine.sequence import Sequence
-from nopal.engine.threads import Workers
+from nopal.engine.sequence import Scope, Sequence
+from nopal.engine.step import Segment
+from nopal.engine.threads import shared
 from nopal.engine.weights import Weights, packed_bytes
 from nopal.errors import InputError, NopalWarning, OutOfMemoryError
 from nopal.graph import values
@@ -33,7 +34,7 @@ PREFIX_CACHE = 1 << 30  # the default, unless that is over a quarter of the free
 class Engine:
     """Safe to share between threads and across a fork. Its callers have checked their ids.
 
-    It may use the `workers` of another engine, if only that one's driver calls it.
+    A draft model is given its target's `scheduler`, and so shares its thread and its pages.
     `meanwhile` is called with the context, while other threads read the weights.
     """
 
@@ -46,7 +47,7 @@ class Engine:
         kv_type: str = "f16",
         long_rope: bool = False,
         prefix_cache: int | None = None,
-        workers: Workers | None = None,
+        scheduler: Scheduler | None = None,
         meanwhile: Callable[[int], object] = lambda context: None,
     ) -> None:
         trained = network.config.context
@@ -70,30 +71,34 @@ class Engine:
         self.long_rope = long_rope
         graph = values.ordered([network.logits, *network.stages.values()])
         self.weights = Weights(graph)
-        self.workers = workers or Workers(self.threads)
         with self.weights.reading(self.threads):
             self.logits = self._other = self._compile([network.logits])
             meanwhile(self.context)
         if prefix_cache is None:
             prefix_cache = min(PREFIX_CACHE, (system.available_memory() or PREFIX_CACHE * 4) // 4)
-        free = partial(_free, self.workers, self.weights)
-        self.scheduler = Scheduler(PagePool(prefix_cache), self.workers, free)
-        if any(isinstance(value, values.Linear) and value.chosen for value in graph):
+        self.scheduler = scheduler or Scheduler(PagePool(prefix_cache), shared(self.threads))
+        self.cost = StepCost() if scheduler else self.scheduler.planner.cost
+        self.scheduler.on_close.append(self.weights.close)
+        if not scheduler and any(isinstance(v, values.Linear) and v.chosen for v in graph):
             self.scheduler.planner.chunk = 2 * CHUNK  # each expert sees only some of the tokens
 
     def close(self) -> None:
         self.scheduler.close()
 
     def sequence(
-        self, lora: Lora | None = None, outputs: Iterable[Value] | None = None
+        self,
+        lora: Lora | None = None,
+        outputs: Iterable[Value] | None = None,
+        scope: Scope | None = None,
     ) -> Sequence:
-        """One for the logits, which shares its prefixes; or one for other values of the network."""
+        """One for the logits; or for other values of the network, and then by default private."""
         self.scheduler.check_open()
         program = self.logits
         if outputs is not None and (wanted := list(outputs)) != program.outputs:
             program = self._other
             program = self._other = program if program.outputs == wanted else self._compile(wanted)
-        return Sequence(self.scheduler.pool, program, lora, self.long_rope, outputs is None)
+        scope = scope or Scope.of(cache_prompt=outputs is None)
+        return Sequence(self.scheduler.pool, program, lora, self.long_rope, scope)
 
     def evaluation(
         self,
@@ -129,25 +134,31 @@ class Engine:
         self.scheduler.run([self.evaluation(sequence, ids, rows, receive, cancel, **flags)])
         return results
 
+    def forward(self, sequence: Sequence, count: int) -> list[Floats]:
+        """On the engine's thread, between steps: evaluate this many of a sequence's tokens at once.
+
+        Each output's last row holds until the next step.
+        """
+        step, job = self.scheduler.step, self.evaluation(sequence, [], 1, lambda *_: None)
+        sequence.grow(count)
+        step.prepare(segments := [Segment(job, count, 1)])
+        step.run(segments, lambda: False)
+        sequence.advance(count)
+        if count == 1:
+            self.cost.record(1, step.seconds)
+        return segments[0].rows()
+
     def decode_bytes(self, position: int) -> int:
         """What one token at this position reads: its matrices, keys, values and state."""
-        total = self.logits.layout.state_bytes
+        total = self.logits.layout.bytes_read(position)
         for stage in self.logits.stages:
             for matrix in stage.matrices:
                 size = packed_bytes(matrix.weight)
                 total += size // matrix.weight.shape[0] * matrix.chosen if matrix.chosen else size
-            if isinstance(op := stage.op, values.Attend):
-                page = lib.np_cache_bytes(KV_TYPES[self.kv_type], op.kv_heads, op.head_size)
-                total += page * min(position + 1, op.window or MAX_CONTEXT) // PAGE
         return total
 
     def _compile(self, outputs: list[Value]) -> Program:
         return Program(outputs, self.weights, kernel_sets()[self.isa], self.kv_type)
-
-
-def _free(workers: Workers, weights: Weights) -> None:
-    workers.close()
-    weights.close()
 
 
 def _arrays(rows: int, widths: list[int]) -> list[Floats]:

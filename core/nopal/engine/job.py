@@ -1,99 +1,77 @@
-"""What the scheduler works on: a sequence to evaluate, and something that takes its rows."""
+"""What the engine works on: a sequence to evaluate, and something that takes its rows."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from enum import Enum, auto
+from queue import SimpleQueue
 from threading import Event
+from typing import TYPE_CHECKING
 
+from nopal.engine.native import ffi
 from nopal.engine.price import Price
 from nopal.engine.sequence import Sequence
-from nopal.errors import CancelledError, ContextError, InputError, NopalError
+from nopal.errors import CancelledError, ContextError, InputError
 from nopal.graph.values import Floats
+
+if TYPE_CHECKING:
+    from nopal.engine.step import Segment
+
+
+class State(Enum):
+    WAITING = auto()  # for memory, a place in the batch or its sequence
+    RUNNING = auto()
+    PAUSED = auto()  # for its caller
+    FINISHED = auto()
 
 
 class Job(ABC):
-    """The scheduler calls the hooks here on whichever thread is driving.
-
-    A job on a `lasting` sequence leaves its pages there; any other leaves them to the pool.
-    """
+    """The engine's thread calls all of its methods but `attend`, and puts its id in `outbox` when
+    its caller has something to do. A `lasting` sequence keeps its pages when the job ends."""
 
     exclusive = False  # a later job on its sequence waits for it, rather than taking over
     finite = True  # NaN in its rows is an error
+    samples_itself = False  # it is paused after each step, but only for a moment
+    sampler = ffi.NULL  # an np_sampler that draws a token from each row, as part of the step
 
-    def __init__(self, sequence: Sequence, cancel: Event | None, lasting: bool = False) -> None:
+    def __init__(self, sequence: Sequence, cancel: Event | None, lasting: bool) -> None:
         if not isinstance(cancel, Event | None):
             raise InputError(f"cancel must be a threading.Event, not {cancel!r}")
-        self.sequence = sequence
-        self.lasting = lasting
-        self.first_wanted = 0  # the position of the next row that it takes
+        self.sequence, self.lasting, self._cancel = sequence, lasting, cancel
+        self.state = State.WAITING  # only `Planner.set_state` changes this
         self.error: BaseException | None = None
-        self.retired = False
-        self.abandoned = False  # any thread may set this
-        self.begun = self.admitted = self.careful = False
-        self._cancel = cancel
+        self.first_wanted = 0  # the position of the next row that it takes
+        self.suspect = False  # a step failed with it, so it runs alone and without drafts
+        self.cancelled = False  # any thread may set this
+        self.outbox: SimpleQueue[int] = SimpleQueue()
 
-    @property
-    def cancelled(self) -> bool:
+    def stopped(self) -> bool:
         if self._cancel is not None and self._cancel.is_set():
-            self.abandoned = True  # for good, even if the event is cleared
-        return self.abandoned
-
-    @property
-    @abstractmethod
-    def fulfilled(self) -> bool: ...
-
-    @property
-    def over(self) -> bool:
-        ended = self.retired or self.error is not None or self.sequence.closed
-        return ended or self.fulfilled or self.cancelled
-
-    @property
-    def paused(self) -> bool:
-        """Whether it waits for its caller."""
-        return False
-
-    @property
-    def expected(self) -> bool:
-        """Whether its caller should be back within moments, so that the next step may wait."""
-        return False
-
-    @property
-    def needs_caller(self) -> bool:
-        return self.retired or self.error is not None or self.sequence.closed or self.cancelled
-
-    def raise_error(self) -> None:
-        if self.error is not None:
-            raise self.error
-        if self.sequence.closed and not self.fulfilled:
-            raise NopalError("this session is closed")
-
-    def attend(self) -> None:
-        """Do what it needs of its caller, on the caller's thread."""
-        self.raise_error()
-        if not self.fulfilled and self.cancelled:
-            raise CancelledError("the call was cancelled")
+            self.cancelled = True  # for good, even if the event is cleared
+        return self.cancelled or self.sequence.closed
 
     @abstractmethod
-    def update(self) -> None:
-        """Before each step: give the sequence the tokens that it should have."""
+    def start(self) -> None:
+        """The sequence is now this job's."""
 
     def draft(self, price: Price) -> list[int]:
         """Guess the tokens that follow the sequence's."""
         return []
 
     @abstractmethod
-    def take(self, rows: list[Floats], drafts: list[int]) -> int:
-        """Use each output's rows from `first_wanted`, without keeping them. Count right drafts."""
+    def take(self, segment: "Segment", seconds: float) -> State:
+        """Use a step's results, which the next overwrites. Return the state to go on in."""
 
-    def spend(self, tokens: int, seconds: float) -> None:  # noqa: B027
-        """After each step that evaluated some of its tokens."""
+    def resume(self) -> State | None:
+        """Its caller has done what it was paused for. Return its state, unless it is to go on."""
+        return None
 
-    def leave(self) -> None:  # noqa: B027
-        """When it is retired."""
+    @abstractmethod
+    def end(self) -> None:
+        """It is finished, and about to give up the sequence."""
 
-    @property
-    def fallback(self) -> int:
-        """How many tokens a lasting sequence keeps if the job does not complete."""
-        return min(self.sequence.cached, len(self.sequence.tokens))
+    @abstractmethod
+    def attend(self) -> bool:
+        """On its caller's thread: raise its error, or return whether it is to be resumed."""
 
 
 class Evaluation(Job):
@@ -115,30 +93,29 @@ class Evaluation(Job):
     ) -> None:
         super().__init__(sequence, cancel, lasting)
         self.finite = finite
-        self._ids = ids
-        self._wanted = wanted
-        self._receive = receive
-        self._context = context
-        self._before: int | None = None
-        self._taken = 0
+        self._ids, self._wanted, self._receive, self._context = ids, wanted, receive, context
+        self._before = self._taken = 0
 
-    @property
-    def fulfilled(self) -> bool:
-        return self._taken == self._wanted
+    def start(self) -> None:
+        sequence = self.sequence
+        self._before = len(sequence.tokens)
+        if (end := self._before + len(self._ids)) > self._context:
+            raise ContextError(end, self._context)
+        sequence.extend(self._ids)
+        sequence.prompt, self.first_wanted = end, end - self._wanted
 
-    @property
-    def fallback(self) -> int:
-        return len(self.sequence.tokens) if self._before is None else self._before
+    def take(self, segment: "Segment", seconds: float) -> State:
+        if segment.wanted:
+            self._receive(self._taken, segment.rows())
+            self._taken += segment.wanted
+            self.first_wanted += segment.wanted
+        return State.FINISHED if self._taken == self._wanted else State.RUNNING
 
-    def update(self) -> None:
-        if self._before is None:
-            if (end := len(self.sequence.tokens) + len(self._ids)) > self._context:
-                raise ContextError(end, self._context)
-            self._before, self.first_wanted = len(self.sequence.tokens), end - self._wanted
-            self.sequence.extend(self._ids)
+    def end(self) -> None:
+        if self.lasting and self._taken < self._wanted:
+            self.sequence.truncate(self._before)
 
-    def take(self, rows: list[Floats], drafts: list[int]) -> int:
-        self._receive(self._taken, rows)
-        self._taken += len(rows[0])
-        self.first_wanted += len(rows[0])
-        return 0
+    def attend(self) -> bool:
+        if self.state is State.FINISHED and self._taken < self._wanted:
+            raise self.error or CancelledError("the call was cancelled")
+        return False

@@ -1,13 +1,15 @@
-"""Decide what the next step holds: who is let in, whose tokens go in, and who gives up memory."""
+"""Decide what the next step holds: who is admitted, whose tokens go in, and who is preempted."""
 
-from collections.abc import Iterator
-from weakref import WeakSet
+from collections.abc import Callable
+from functools import partial
+from weakref import ref
 
-from nopal.engine.job import Job
+from nopal.engine.job import Job, State
+from nopal.engine.layout import PAGE
 from nopal.engine.memory import refusal
 from nopal.engine.pages import PagePool
 from nopal.engine.price import Price, StepCost
-from nopal.engine.sequence import WORTH_SHARING, Sequence, common
+from nopal.engine.sequence import Sequence, common
 from nopal.engine.step import Segment
 from nopal.errors import NopalError, OutOfMemoryError
 
@@ -18,199 +20,199 @@ _OUTPUT_BYTES = 32 << 20  # of a step's wanted rows
 
 
 class Planner:
-    """Jobs are served in order of arrival. It sets a job's `error` to end it."""
+    """Jobs are served in order of arrival."""
 
     def __init__(self, pool: PagePool) -> None:
-        self.jobs: dict[Job, None] = {}  # any thread may add one
+        self.jobs: dict[Job, None] = {}
+        self.users: dict[Sequence, Job] = {}
         self.cost = StepCost()
         self.chunk = CHUNK
-        self.users: dict[Sequence, Job] = {}
         self._pool = pool
-        self._idle: WeakSet[Sequence] = WeakSet()  # lasting ones that may hold pages
+        self._idle: dict[ref[Sequence], None] = {}  # lasting ones, the least recently used first
         self._turn = 0
 
-    def retire(self, job: Job) -> None:
-        sequence = job.sequence
-        if self.users.get(sequence) is job:
-            if not job.lasting:
-                sequence.release()
-            else:
-                self._idle.add(sequence)
-                if job.error is not None or not job.fulfilled:
-                    sequence.truncate(job.fallback)
-                elif not job.exclusive:
-                    sequence.publish()
-            del self.users[sequence]
-            job.leave()
-        job.retired = True
-        self.jobs.pop(job, None)
+    def set_state(self, job: Job, state: State, error: BaseException | None = None) -> None:
+        if job.state is State.FINISHED:
+            return
+        if state is State.FINISHED:
+            job.error = error
+            if self.users.get(sequence := job.sequence) is job:
+                job.end()
+                if not job.lasting:
+                    sequence.release()
+                elif ref(sequence) not in self._idle:
+                    self._idle = dict.fromkeys([*(s for s in self._idle if s()), ref(sequence)])
+                del self.users[sequence]
+            self.jobs.pop(job, None)
+        job.state = state
+        if state is State.FINISHED or state is State.PAUSED:
+            job.outbox.put(id(job))
 
-    def evict(self, sequence: Sequence, error: NopalError) -> None:
-        """End the job that is using a sequence, if any."""
-        if (job := self.users.get(sequence)) is not None:
-            job.error = job.error if job.over else error
-            self.retire(job)
+    def attempt(self, job: Job, action: Callable[[], State]) -> None:
+        """Put a job in the state that an action gives. An exception ends that job alone."""
+        try:
+            state = action()
+        except Exception as error:
+            return self.set_state(job, State.FINISHED, error)
+        self.set_state(job, state)
+
+    def sweep(self) -> None:
+        for job in [job for job in self.jobs if job.stopped()]:
+            closed = NopalError("this session is closed") if job.sequence.closed else None
+            self.set_state(job, State.FINISHED, closed)
 
     def plan(self) -> list[Segment]:
-        self._turn += 1
-        for job in [job for job in list(self.jobs) if job.over]:
-            self.retire(job)
-        if not (running := list(self._running())):
-            return []
-        # Jobs with different programs cannot share a step, so the programs take turns.
-        programs = list(dict.fromkeys(job.sequence.program for job in running))
-        program = programs[self._turn % len(programs)]
-        running = [job for job in running if job.sequence.program is program]
-        if careful := [job for job in running if job.careful]:
-            others = [job for job in running if not job.careful]
-            running = others if others and self._turn // len(programs) % 2 else careful[:1]
-        rows = max(16, _OUTPUT_BYTES // (4 * sum(value.width for value in program.outputs)))
-        return self._fill(running, rows)
+        self.sweep()
+        if len(running := self._running()) < len(self.jobs):
+            self._admit(MAX_RUNNING - len(running))
+            running = self._running()
+        if len(running) > 1:  # programs cannot share a step, nor suspects, so they take turns
+            self._turn += 1
+            groups = [job if job.suspect else job.sequence.program for job in running]
+            turns = list(dict.fromkeys(groups))
+            ours = turns[self._turn // 2 % len(turns)]
+            running = [job for job, group in zip(running, groups, strict=True) if group is ours]
+        return self._fill(running) if running else []
 
-    def _running(self) -> Iterator[Job]:
-        """The jobs that are let in, each with its sequence up to date."""
-        count, queue_stopped = 0, False
-        for job in list(self.jobs):
-            if count == MAX_RUNNING:
-                return
-            if job.retired or job.paused or (queue_stopped and not job.admitted):
-                continue
+    def make_room(self, job: Job, need: Callable[[], object], planned: list[Segment]) -> None:
+        """Retry what runs out of memory, preempting the sequences that matter less than the job."""
+        while True:
             try:
-                if not (job.begun or self._begin(job)):
-                    continue
-                job.update()
-                job.admitted = job.admitted or self._fits(job)
-            except Exception as error:
-                job.error = error
-                continue
-            if job.admitted:
-                count += 1
-                yield job
-            else:
-                queue_stopped = True
+                need()
+                return
+            except OutOfMemoryError:
+                if not self._preempt(job, {segment.job for segment in planned}):
+                    raise
 
-    def _begin(self, job: Job) -> bool:
-        if (older := self.users.get(job.sequence)) is not None and older is not job:
-            if older.exclusive and not older.over:
-                return False
-            self.evict(
-                job.sequence,
-                NopalError(
-                    "a later call took this session before the reply was finished; "
-                    "give each concurrent reply a session of its own"
-                ),
-            )
-        self.users[job.sequence], job.begun = job, True
-        return True
+    def _running(self) -> list[Job]:
+        return [job for job in self.jobs if job.state is State.RUNNING]
 
-    def _fits(self, job: Job) -> bool:
-        """Whether its prompt has room beside the others'. One that never will is refused now."""
-        sequence = job.sequence
-        if len(sequence.tokens) - sequence.cached == 1 and sequence.cached:
-            return True
-        others = [j for j in self.users.values() if j.admitted and not j.paused and j is not job]
-        need, claimed = self._need(job), sum(map(self._need, others))
-        capacity = self._pool.room(need + claimed - self._pool.used) + self._pool.used
-        if need > capacity:
+    def _admit(self, places: int) -> None:
+        blocked = False  # once a prompt waits for memory, so do the later ones
+        for job in [job for job in self.jobs if job.state is State.WAITING]:
+            user = self.users.get(job.sequence)
+            if places and (user is job or not (blocked or (user and user.exclusive))):
+                self.attempt(job, partial(self._start, job, blocked))
+                blocked = blocked or job.state is State.WAITING
+                places -= job.state is State.RUNNING
+
+    def _start(self, job: Job, blocked: bool) -> State:
+        """It runs if its prompt has room beside the others'. One that never will is refused now."""
+        if (user := self.users.get(sequence := job.sequence)) is not job:
+            if user is not None:
+                advice = "give each concurrent reply a session of its own"
+                message = f"a later call took this session before the reply was finished; {advice}"
+                self.set_state(user, State.FINISHED, NopalError(message))
+            self.users[sequence] = job
+            job.start()
+        if sequence.cached and len(sequence.tokens) - sequence.cached <= PAGE:
+            return State.RUNNING
+        need, claimed = self._need(job), sum(map(self._need, self._running()))
+        used = self._pool.used
+        if need > (capacity := self._pool.room(need + claimed - used) + used):
             raise refusal(need, capacity, f"growing the KV cache to {len(sequence.tokens)} tokens")
-        return need + claimed <= capacity
+        return State.WAITING if blocked or need + claimed > capacity else State.RUNNING
 
     def _need(self, job: Job) -> int:
         return job.sequence.layout.bytes_for(len(job.sequence.tokens), self.chunk)
 
-    def _fill(self, running: list[Job], rows: int) -> list[Segment]:
-        def pending(job: Job) -> int:
-            return len(job.sequence.tokens) - job.sequence.cached
-
-        for job in running:
-            if pending(job) > 1:
-                job.sequence.reuse(job.first_wanted)
-        replies = [job for job in running if pending(job) == 1][:rows]
-        prompts = self._leaders([job for job in running if pending(job) > 1])
-        room = self.chunk
-        if replies:
-            room = min(room, max(SHARED_CHUNK, SHARED_CHUNK // 2 * len(prompts)))
-        if self._turn % 2:  # so that short prompts get past a long one, yet cannot starve it
-            prompts.sort(key=pending)
+    def _fill(self, running: list[Job]) -> list[Segment]:
+        width = sum([value.width for value in running[0].sequence.program.outputs])
+        rows = max(16, _OUTPUT_BYTES // (4 * width))
         segments: list[Segment] = []
-        for job in replies + prompts:
-            sequence, skipped = job.sequence, job.first_wanted - job.sequence.cached
-            if not job.admitted:
-                continue  # an older job has just set it back
-            if sequence.layout.causal:
-                count = sequence.step_size(min(1 if job in replies else room, skipped + rows))
-            else:  # a text goes in whole
-                count = pending(job) if not segments or pending(job) <= room else 0
-            if count > 0 and self._grow(job, count, segments):
-                segments.append(Segment(job, count, max(0, count - skipped)))
-                room -= 0 if job in replies else count
-                rows -= segments[-1].wanted
-        price = Price(self.cost, sum(segment.count for segment in segments))
-        for segment in segments:
-            if segment.count == segment.wanted == 1 and rows > 0 and not segment.job.careful:
-                self._add_drafts(segment, price, rows)
-                rows -= len(segment.drafts)
+        prompts = []
+        for job in running:
+            if _pending(job) > 1:
+                prompts.append(job)
+            elif rows > len(segments):
+                self._add(job, 1, segments)
+        replies, rows = segments[:], rows - len(segments)
+        if prompts:
+            rows = self._add_prompts(prompts, segments, rows)
+        price = Price(self.cost, sum([segment.count for segment in segments]))
+        for segment in replies:
+            job = segment.job
+            if rows > 0 and not job.suspect and (drafts := job.draft(price)[:rows]):
+                try:
+                    job.sequence.grow(1 + len(drafts))
+                except OutOfMemoryError:
+                    break
+                job.sequence.drafts = drafts
+                segment.wanted += len(drafts)
+                rows -= len(drafts)
         return segments
 
-    def _leaders(self, jobs: list[Job]) -> list[Job]:
-        """Leave out each job whose next tokens an older one is about to evaluate."""
+    def _add_prompts(self, jobs: list[Job], segments: list[Segment], rows: int) -> int:
         leaders: list[Job] = []
         for job in jobs:
-            ours = job.sequence
-            start, end = ours.cached, ours.cached + WORTH_SHARING
-            for theirs in (leader.sequence for leader in leaders if end <= job.first_wanted):
-                if (
-                    theirs.family == ours.family
-                    and theirs.tokens[start:end] == ours.tokens[start:end]
-                ):
-                    shared = min(common(theirs.tokens, ours.tokens), job.first_wanted)
-                    if shared >= end and shared > theirs.cached:
-                        if theirs.layout.state_bytes:
-                            theirs.stops -= set(range(shared - WORTH_SHARING, shared))
-                            theirs.stops.add(shared)
-                        break
-            else:
+            job.sequence.reuse(job.first_wanted)
+            if job.state is State.RUNNING and not any(_follows(job, each) for each in leaders):
                 leaders.append(job)
-        return leaders
+        room = self.chunk
+        if segments:
+            room = min(room, max(SHARED_CHUNK, SHARED_CHUNK // 2 * len(leaders)))
+        if self._turn % 2:  # so that short prompts get past a long one, yet cannot starve it
+            leaders.sort(key=_pending)
+        for job in leaders:
+            sequence = job.sequence
+            if sequence.layout.causal:
+                ends = [len(sequence.tokens), job.first_wanted + rows, *sequence.stops]
+                count = min([room, *(e - sequence.cached for e in ends if e > sequence.cached)])
+            else:  # a text goes in whole
+                count = _pending(job) if not segments or _pending(job) <= room else 0
+            if count > 0 and rows > 0 and self._add(job, count, segments):
+                room, rows = room - count, rows - segments[-1].wanted
+        return rows
 
-    def _add_drafts(self, segment: Segment, price: Price, rows: int) -> None:
-        job = segment.job
+    def _add(self, job: Job, count: int, segments: list[Segment]) -> bool:
+        """If memory is short, the job waits for older ones, or fails if there are none."""
+        if job.state is not State.RUNNING:
+            return False  # an older job has just preempted it
+        end = (sequence := job.sequence).cached + count
         try:
-            if drafts := job.draft(price)[:rows]:
-                job.sequence.grow(1 + len(drafts))
-        except OutOfMemoryError:
-            return
-        segment.drafts, segment.wanted = drafts, 1 + len(drafts)
+            self.make_room(job, partial(sequence.grow, count), segments)
+        except OutOfMemoryError as error:
+            if not any(other.pages for other in self.users if other is not sequence):
+                need = sequence.layout.bytes_for(end, count)
+                capacity = self._pool.room(need) + self._pool.used
+                too_large = refusal(need, capacity, f"growing the KV cache to {end} tokens")
+                self.set_state(job, State.FINISHED, too_large if need > capacity else error)
+            return False
+        segments.append(Segment(job, count, max(0, end - job.first_wanted)))
+        return True
 
-    def _grow(self, job: Job, count: int, planned: list[Segment]) -> bool:
-        """If memory is short, set back idle sequences and then younger jobs; or else wait."""
-        while True:
-            try:
-                job.sequence.grow(count)
-                return True
-            except OutOfMemoryError as error:
-                if not (job.sequence.drop_snapshots() or self.set_back_one(job, planned)):
-                    if not any(s.nbytes for s in self.users if s is not job.sequence):
-                        job.error = self._too_large(job, count) or error
-                    return False
-
-    def _too_large(self, job: Job, count: int) -> OutOfMemoryError | None:
-        length = job.sequence.cached + count
-        need = job.sequence.layout.bytes_for(length, count)
-        capacity = self._pool.room(need) + self._pool.used
-        purpose = f"growing the KV cache to {length} tokens"
-        return refusal(need, capacity, purpose) if need > capacity else None
-
-    def set_back_one(self, job: Job, planned: list[Segment]) -> bool:
-        """Take the pages of one sequence that matters less than the job. It is computed again."""
-        jobs, busy = list(self.jobs), {segment.job for segment in planned}
-        younger = [j for j in reversed(jobs[jobs.index(job) + 1 :]) if j not in busy]
-        waiting = [j for j in jobs if j.paused or not j.admitted]
-        victims = [j.sequence for j in waiting + younger if j.begun and j not in busy]
-        for sequence in [s for s in self._idle if s not in self.users] + victims:
-            if sequence is not job.sequence and sequence.nbytes:
+    def _preempt(self, job: Job, planned: set[Job]) -> bool:
+        """Take the pages of one sequence, which is computed again when it is needed."""
+        if job.sequence.snapshots:
+            job.sequence.snapshots.clear()
+            return True
+        jobs = list(self.jobs)
+        resting = [each for each in jobs if each.state is not State.RUNNING]
+        victims = [each for each in resting + jobs[: jobs.index(job) : -1] if each not in planned]
+        idle = [s for each in self._idle if (s := each()) and s not in self.users]
+        for sequence in idle + [v.sequence for v in victims if self.users.get(v.sequence) is v]:
+            if sequence.pages:
                 sequence.release()
-                if sequence in self.users:
-                    self.users[sequence].admitted = False
+                if (user := self.users.get(sequence)) and user.state is State.RUNNING:
+                    self.set_state(user, State.WAITING)
                 return True
         return False
+
+
+def _pending(job: Job) -> int:
+    return len(job.sequence.tokens) - job.sequence.cached
+
+
+def _follows(job: Job, leader: Job) -> bool:
+    """Whether an older job is about to evaluate tokens that this one can then take."""
+    ours, theirs = job.sequence, leader.sequence
+    ahead = slice(ours.cached, min(ours.cached + 8, len(theirs.tokens)))
+    if theirs.family != ours.family or theirs.tokens[ahead] != ours.tokens[ahead]:
+        return False
+    shared = min(same := common(theirs.tokens, ours.tokens), job.first_wanted)
+    if same < theirs.prompt or theirs.layout.state_bytes:
+        shared -= shared % PAGE
+    if shared <= max(ours.cached, theirs.cached):
+        return False
+    theirs.stops.update([shared] if theirs.layout.state_bytes else [])
+    return True

@@ -1,264 +1,235 @@
-"""One loop for all of a model's work: plan, run a step in C, and hand each job its rows.
+"""The engine's thread, which alone touches the planner, the pages and the sequences.
 
-Whoever waits drives. Callers queue up, and the first runs steps for all until its own wait is over.
-So there is no background thread, and fork and Ctrl-C keep working. A caller joins and leaves the
-queue in one dict operation each, so that an interrupt cannot leave it there to block the rest.
+    callers --messages--> inbox --> plan, step in C, sample --> each job's outbox
+
+Callers only put messages in and take results out. They hold no lock, so an interrupt can at worst
+cancel its own job, and a signal handler may do anything. The thread ends when there is no work.
 """
 
+import _thread
 import os
-import threading
-import time
-from collections import defaultdict, deque
 from collections.abc import Callable, Iterable
-from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
+from functools import partial
 from itertools import islice
 from queue import Empty, SimpleQueue
+from time import perf_counter
 from typing import Any, TypeVar
-from weakref import WeakSet
+from weakref import ref
 
-import numpy as np
-
-from nopal.engine.job import Job
-from nopal.engine.lowering import Fused
-from nopal.engine.memory import allocate, as_array
+from nopal.engine.job import Job, State
+from nopal.engine.native import lib
 from nopal.engine.pages import PagePool
 from nopal.engine.planner import MAX_RUNNING, Planner
+from nopal.engine.sequence import Scope
 from nopal.engine.step import Segment, Step
 from nopal.engine.threads import Workers
-from nopal.errors import ModelError, NopalError
-from nopal.graph.values import Floats
+from nopal.errors import ModelError, NopalError, OutOfMemoryError
 
 T = TypeVar("T")
-_POLL_SECONDS = 0.1  # how often a waiting caller looks at its cancel event
+IDLE_SECONDS = 0.1  # after which the thread ends
+_ROUND_TRIP = 0.002  # how long a step waits for a caller that samples its own rows
+_NOT_FINITE = lib.NP_NOT_FINITE
 
 
 class Scheduler:
-    def __init__(self, pool: PagePool, workers: Workers, free: Callable[[], None]) -> None:
-        self.pool = pool
+    def __init__(self, pool: PagePool, workers: Workers) -> None:
+        self.pool, self.workers = pool, workers
         self.planner = Planner(pool)
+        self.step = Step(pool, workers)
         self.closed = False
-        self.profile: defaultdict[Fused, float] | None = None  # seconds, by stage
-        self._workers = workers
-        self._free = free
-        self._waiters: dict[int, tuple[SimpleQueue[None], Callable[[], bool]]] = {}
-        self._errands: deque[tuple[Callable[[], Any], Future[Any]]] = deque()
-        self._step: Step | None = None
-        self._torn = False  # whether the last driver was interrupted between two steps
-        self._taking: Job | None = None
-        self._workspace: Floats = np.empty(0, np.float32)
-        _schedulers.add(self)
+        self.on_close: list[Callable[[], None]] = []
+        self._reset()
+        _schedulers[:] = [*(each for each in _schedulers if each()), ref(self)]
 
     def check_open(self) -> None:
         if self.closed:
             raise NopalError("this model is closed")
 
-    def submit(self, job: Job) -> None:
-        if not job.retired:
-            self.planner.jobs[job] = None
+    def submit(self, jobs: list[Job]) -> None:
+        self._post(partial(self.planner.jobs.update, dict.fromkeys(jobs)))
+
+    def attend(self, job: Job, resume: bool = False) -> None:
+        """Do what a job needs of its caller, and tell the engine if it can now go on."""
+        if job.attend() or resume:
+            self._post(partial(self._resume, job))
+
+    def wait(self, outbox: SimpleQueue[T]) -> T:
+        inbox = self._inbox
+        while inbox is self._inbox:
+            with suppress(Empty):  # on Windows, a wait without end would miss Ctrl-C
+                return outbox.get(timeout=0.1)
+        raise NopalError("this call was interrupted by a fork")
 
     def run(self, jobs: Iterable[Job], width: int = 2 * MAX_RUNNING) -> None:
         """See jobs to their ends, `width` at a time. The first error ends them all."""
-        active: list[Job] = []
-        upcoming = iter(jobs)
+        active, upcoming, outbox = dict[int, Job](), iter(jobs), SimpleQueue[int]()
         try:
-            while True:
-                for job in islice(upcoming, width - len(active)):
-                    active.append(job)
-                    self.submit(job)
-                if not active:
-                    return
-                self.wait(lambda: any(job.needs_caller for job in active))
-                for job in [job for job in active if job.needs_caller]:
-                    job.attend()
-                    if job.over:
-                        active.remove(job)
+            while (new := list(islice(upcoming, width - len(active)))) or active:
+                for job in new:
+                    job.outbox, active[id(job)] = outbox, job
+                if new:
+                    self.submit(new)
+                if woken := active.get(self.wait(outbox)):
+                    if woken.state is State.FINISHED:
+                        del active[id(woken)]
+                    self.attend(woken)
         finally:
-            for job in active:
-                job.abandoned = True
+            for job in active.values():
+                job.cancelled = True
 
-    def between_steps(self, errand: Callable[[], T]) -> T:
-        """Call a function while no step runs, so that it may use sequences and the pool."""
-        future: Future[T] = Future()
-        try:
-            self._errands.append((errand, future))
-            self.wait(future.done)
-        finally:
-            future.cancel()
-        return future.result()
+    def call(self, function: Callable[[], T]) -> T:
+        """Call a function on the engine's thread, between two steps."""
+        outbox = SimpleQueue[tuple[Any, Exception | None]]()
 
-    def wait(self, until: Callable[[], bool]) -> None:
-        """Any thread may call `until`."""
-        me, bell = threading.get_ident(), SimpleQueue[None]()
-        if self.driven_here:
-            raise NopalError("a model cannot be used from inside one of its own steps")
-        try:
-            self._waiters[me] = bell, until
-            while not until():
+        def message() -> None:
+            try:
                 self.check_open()
-                if next(iter(self._waiters.copy())) == me:
-                    self._turn()
-                else:
-                    with suppress(Empty):
-                        bell.get(timeout=_POLL_SECONDS)
-        finally:
-            self._waiters.pop(me, None)
-            self._ring()
-            if self.closed and not self._waiters:
-                self._close_now()
+                self.planner.sweep()
+                outbox.put((function(), None))
+            except Exception as error:
+                outbox.put((None, error))
 
-    @property
-    def driven_here(self) -> bool:
-        """Whether this is a signal handler or a custom op, on a thread that is waiting."""
-        return threading.get_ident() in self._waiters
+        self._post(message)
+        result, error = self.wait(outbox)
+        if error is not None:
+            raise error
+        return result  # type: ignore[no-any-return]
 
     def close(self) -> None:
-        """Stop any step in progress, then free everything."""
+        """Stop any step in progress, and wait until everything is freed."""
         self.closed = True
-        if not self.driven_here:  # or else this thread's wait does so on its way out
-            while self._waiters:
-                self._ring()
-                time.sleep(0.002)
-            self._close_now()
+        with suppress(NopalError):
+            self.call(bool)
 
-    def _close_now(self) -> None:
-        self._step, self._workspace = None, np.empty(0, np.float32)
-        self.planner.jobs.clear()
-        self.planner.users.clear()
-        self.pool.close()
-        self._free()
+    def _post(self, message: Callable[[], None]) -> None:
+        if _thread.get_ident() == self._thread:
+            raise NopalError("a model cannot be used from inside one of its own steps")
+        self._inbox.put(message)
+        if not self._serving.locked():
+            try:  # threading.Thread takes locks as it starts, which an interrupt could leave held
+                _thread.start_new_thread(self._serve, ())
+            except RuntimeError as error:
+                raise OutOfMemoryError(f"the system refused to start a thread: {error}") from None
 
-    def _ring(self) -> None:
-        for place, (bell, until) in enumerate(list(self._waiters.values())):
-            if place == 0 or self.closed or until():
-                bell.put(None)
-
-    def _turn(self) -> None:
-        if self._torn:
-            self._mend("another thread's KeyboardInterrupt")
-        if (step := self._step) is None:
-            self._torn = True
-            self._start()
-            self._torn = False
-            self._ring()
-        elif all(segment.job.over for segment in step.segments):
-            self._step = None
-        else:
+    def _serve(self) -> None:
+        while not self._inbox.empty() and self._serving.acquire(blocking=False):
+            self._thread = _thread.get_ident()
+            self.workers.users.add(self)
             try:
-                finished = step.run_slice()
-            except NopalError as error:
-                self._step = None
-                self._blame(step.segments, error)
-                return
-            if finished:
-                self._torn, self._step = True, None
-                self._deliver(step)
-                self._torn = False
-                self._ring()
+                while self._turn():
+                    pass
+            except BaseException as error:  # no caller may be left to wait for ever
+                self._drop_jobs(error)
+            finally:
+                self.workers.leave(self)
+                self._thread = 0
+                self._serving.release()
 
-    def _start(self) -> None:
-        if self._errands:
-            for job in [job for job in list(self.planner.jobs) if job.over]:
-                self.planner.retire(job)
-            while self._errands:
-                errand, future = self._errands[0]
-                with suppress(InvalidStateError):  # its caller may give up at any moment
-                    try:
-                        future.set_result(None if future.done() else errand())
-                    except Exception as error:
-                        future.set_exception(error)
-                self._errands.popleft()
-            return
-        while any(job.expected for job in list(self.planner.users.values())):
-            time.sleep(1e-4)
+    def _turn(self) -> bool:
+        """Read the messages, and run a step. Return whether there may be more to do."""
+        while not self._inbox.empty() or self._awaited:
+            if not self._receive(_ROUND_TRIP):
+                self._awaited.clear()
+        if self.closed:
+            self._free()
+            return False
         if segments := self.planner.plan():
-            step = Step(segments, self._workers, self.profile is not None)
-            try:
-                step.find_room(lambda size: self._working_memory(size, segments))
-                self._step = step
-            except NopalError as error:
-                self._blame(segments, error)
+            self._run(segments)
+            return True
+        busy = any(job.state is not State.PAUSED for job in self.planner.jobs)
+        more = self._receive(_ROUND_TRIP if busy else IDLE_SECONDS) or busy
+        self._clock = perf_counter()
+        return more
 
-    def _working_memory(self, size: int, segments: list[Segment]) -> Floats:
-        if size > self._workspace.nbytes:
-            self._workspace, purpose = np.empty(0, np.float32), "the working memory"
-            while self.pool.system_room(size) < size:
-                if not (
-                    self.pool.give_up(size) or self.planner.set_back_one(segments[0].job, segments)
-                ):
-                    break
-            self.pool.charge(size, purpose)
-            self._workspace = as_array(allocate(size, purpose), size).view(np.float32)
-        return self._workspace
+    def _receive(self, seconds: float) -> bool:
+        try:
+            message = self._inbox.get(timeout=seconds)
+        except Empty:
+            return False
+        if self.closed:
+            self._free()
+        message()
+        return True
 
-    def _blame(self, segments: list[Segment], error: NopalError) -> None:
-        """A step failed. Its jobs go on one at a time, until it is known whose fault that was."""
-        for segment in segments:
-            if len(segments) == 1 and not segment.drafts:
-                segment.job.error = error
-            segment.job.careful = True
+    def _resume(self, job: Job) -> None:
+        self._awaited.discard(job)
+        if job.state is State.PAUSED:
+            self.planner.attempt(job, lambda: job.resume() or State.WAITING)
 
-    def _deliver(self, step: Step) -> None:
+    def _run(self, segments: list[Segment]) -> None:
+        planner, step = self.planner, self.step
+        try:
+            planner.make_room(segments[0].job, partial(step.prepare, segments), segments)
+            ran = step.run(segments, lambda: self.closed or all(s.job.stopped() for s in segments))
+        except NopalError as error:
+            for segment in segments:
+                self._suspect(segment.job, error if len(segments) == 1 else None)
+            return
+        if not ran:
+            return
         if step.tokens == step.wanted:
-            self.planner.cost.record(step.tokens, step.seconds)
-        if self.profile is not None and step.stage_seconds:
-            for stage, seconds in zip(step.program.stages, step.stage_seconds, strict=True):
-                self.profile[stage] += seconds
-        start = time.perf_counter()
-        segments = [segment for segment in step.segments if not segment.job.over]
+            planner.cost.record(step.tokens, step.seconds)
+        before, self._clock = self._clock, perf_counter()
         for segment in segments:
-            job, rows, accepted = segment.job, step.rows(segment), 0
-            if job.finite and not step.is_finite(rows):
-                self._spoilt(segment)
+            if (job := segment.job).stopped():
                 continue
-            self._taking = job
-            try:
-                accepted = job.take(rows, segment.drafts) if segment.wanted else 0
-            except Exception as error:
-                job.error = error
-            job.sequence.advance(segment.count, segment.drafts, accepted)
-            self._taking = None
-        seconds = step.seconds + time.perf_counter() - start
-        for segment in segments:
-            segment.job.spend(segment.count, seconds)
-            if segment.job.over:
-                self.planner.retire(segment.job)
+            if job.finite and _NOT_FINITE in segment.drawn:
+                self._spoilt(job)
+                continue
+            if not job.sequence.drafts:
+                job.sequence.advance(segment.count)
+            planner.attempt(job, partial(job.take, segment, self._clock - before))
+            if job.state is State.PAUSED and job.samples_itself:
+                self._awaited.add(job)
 
-    def _spoilt(self, segment: Segment) -> None:
-        """A NaN reaches the earlier tokens of its step. So a draft, or a borrowed page, may be
-        what spoilt this job, and then it tries again without them."""
-        job = segment.job
-        if job.careful or not (job.sequence.borrowed or segment.drafts):
-            job.error = ModelError(
-                "the model computed NaN or infinite values: its weights are corrupt, or "
-                "an activation overflowed"
-            )
-        job.careful = True
-        job.sequence.isolate()
+    def _suspect(self, job: Job, error: NopalError | None) -> None:
+        """A step failed. Its jobs go on one at a time, until it is known whose fault that was."""
+        if error is not None and not job.sequence.drafts:
+            self.planner.set_state(job, State.FINISHED, error)
+        job.suspect, job.sequence.drafts = True, []
 
-    def _mend(self, cause: str) -> None:
-        """The sequences may be half changed, so they are computed again."""
-        self._step = None
-        if self._taking is not None and not self._taking.fulfilled:
-            self._taking.error = NopalError(f"this call was interrupted by {cause}")
-        for sequence in list(self.planner.users):
+    def _spoilt(self, job: Job) -> None:
+        """A NaN reaches the earlier tokens of its step. So a draft, or a page from the cache, may
+        be what spoilt this job, and it tries once more without them."""
+        job.sequence.forget()
+        job.sequence.move_to(Scope.of(cache_prompt=False))
+        self.pool.clear()
+        cause = "its weights are corrupt, or an activation overflowed"
+        error = ModelError(f"the model computed NaN or infinite values: {cause}")
+        self._suspect(job, error if job.suspect else None)
+
+    def _drop_jobs(self, error: BaseException) -> None:
+        self.pool.clear()
+        for sequence in self.planner.users:
             sequence.forget()
-        self._taking, self._torn = None, False
+        for job in list(self.planner.jobs):
+            self.planner.set_state(job, State.FINISHED, error)
 
-    def _after_fork(self) -> None:
-        """The threads that were waiting do not exist in the child, so their work ends here."""
-        if self._waiters:
-            self._waiters.clear()
-            self._errands.clear()
-            for job in list(self.planner.jobs):
-                job.error = NopalError("this call was interrupted by a fork")
-            self._mend("a fork")
+    def _free(self) -> None:
+        self._drop_jobs(NopalError("this model is closed"))
+        self.workers.leave(self)
+        self.step.free()
+        self.pool.close()
+        while self.on_close:
+            self.on_close.pop()()
+
+    def _reset(self) -> None:
+        self._inbox = SimpleQueue[Callable[[], None]]()
+        self._serving = _thread.allocate_lock()  # held by the engine's thread, while there is one
+        self._thread = 0
+        self._awaited: set[Job] = set()
+        self._clock = perf_counter()
 
 
 def _after_fork() -> None:
-    for scheduler in list(_schedulers):
-        scheduler._after_fork()
+    """The child has no engine threads, so what was in flight ends here."""
+    for scheduler in [found for each in _schedulers if (found := each())]:
+        scheduler._reset()
+        scheduler.workers.reset()
+        if scheduler.planner.jobs:
+            scheduler._drop_jobs(NopalError("this call was interrupted by a fork"))
 
 
-_schedulers: WeakSet[Scheduler] = WeakSet()
+_schedulers: list[ref[Scheduler]] = []
 os.register_at_fork(after_in_child=_after_fork)

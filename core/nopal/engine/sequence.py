@@ -1,4 +1,8 @@
-"""A sequence of tokens, and the pages and state that go with it. Only the driver changes one."""
+"""A sequence of tokens, with its pages and state, and what it may share through the prefix cache.
+
+A page is found only by all of its tokens or, where the prompt ends in it, by all of the prompt. So
+nobody learns another's prompt by guessing it a token at a time.
+"""
 
 import hashlib
 import os
@@ -6,17 +10,28 @@ from array import array
 from bisect import bisect_left
 from collections import abc, deque
 from typing import Any, NamedTuple
-from weakref import ref
 
 from nopal.engine.layout import PAGE, pages_for
 from nopal.engine.lora import Lora
 from nopal.engine.native import ffi
-from nopal.engine.pages import Page, PagePool
+from nopal.engine.pages import Page, PagePool, Tokens
 from nopal.engine.program import Program
 
-WORTH_SHARING = 8  # tokens that repay waiting a step, or cutting one short for a snapshot
 _ALWAYS_LONG = 2**31 - 1
 _STATE = -1  # its table
+
+Table = list[Page | None]
+
+
+class Scope(NamedTuple):
+    """Sequences share pages only within one scope. A private one's are not kept."""
+
+    salt: str | bytes | None = None
+    private: bool = False
+
+    @classmethod
+    def of(cls, cache_salt: str | None = None, cache_prompt: bool = True) -> "Scope":
+        return cls(cache_salt) if cache_prompt else cls(os.urandom(16), True)
 
 
 def common(a: abc.Sequence[int], b: abc.Sequence[int]) -> int:
@@ -26,35 +41,31 @@ def common(a: abc.Sequence[int], b: abc.Sequence[int]) -> int:
     return next((i for i in range(start, end) if a[i] != b[i]), end)
 
 
-class _Match(NamedTuple):
-    length: int
-    tables: list[list[Page | None]]
-    state: Page | None
-
-
 class Sequence:
-    """The first `cached` of its `tokens` have been evaluated. `family` says whose pages it may
-    use: those of sequences with the same program and adapter, and in the same RoPE regime."""
+    """The first `cached` of its `tokens` have been evaluated. Only the engine's thread changes it.
+
+    `family` says whose pages it may use: those of the same program, scope, adapter and RoPE regime.
+    """
+
+    cached: int
+    tables: list[Table]
+    state: Page | None
+    drafts: list[int]  # guesses that follow the tokens in the current step
+    _published: int
+    _writable: int  # how many tokens its own pages have room for
+    _state_shared: bool
+    _c: Any
 
     def __init__(
-        self, pool: PagePool, program: Program, lora: Lora | None, long_rope: bool, shared: bool
+        self, pool: PagePool, program: Program, lora: Lora | None, long_rope: bool, scope: Scope
     ) -> None:
-        self.program = program
-        self.layout = program.layout
-        self.lora = lora
+        self.program, self.layout, self.lora, self.scope = program, program.layout, lora, scope
         self.tokens: list[int] = []
+        self.prompt = 0  # how many of them its caller gave
         self.stops: set[int] = set()  # lengths at which to keep a snapshot of the state
-        self.borrowed = False  # whether some of its pages came from the pool
         self.closed = False  # any thread may set this
-        self._pool = pool
-        self._long_rope = long_rope
-        self._salt = b"" if shared else os.urandom(16)
-        self._regime = 0
+        self._pool, self._long_rope, self._regime = pool, long_rope, 0
         self.forget()
-
-    @property
-    def family(self) -> bytes:
-        return self._hashes[0]
 
     @property
     def length(self) -> int:
@@ -65,241 +76,203 @@ class Sequence:
     def pages(self) -> list[Page]:
         """All that it holds, the latest first."""
         blocks = [page for block in zip(*self.tables, strict=False) for page in block]
-        held = [*blocks, *self._snapshots, self.state, self.next_state]
+        held = [*blocks, *(page for _, page in self.snapshots), self.state, self._next_state]
         return list(dict.fromkeys(page for page in reversed(held) if page is not None))
 
     @property
-    def nbytes(self) -> int:
-        return sum(page.size for page in self.pages)
-
-    @property
-    def draft_room(self) -> float:
+    def draft_room(self) -> int:
         """How many tokens can follow before RoPE's frequencies change."""
-        switches = self.program.switches
-        return (
-            switches[self._regime] - self.length if self._regime < len(switches) else _ALWAYS_LONG
-        )
+        ahead = self.program.switches[self._regime :]
+        return ahead[0] - self.length if ahead else _ALWAYS_LONG
 
     def forget(self) -> None:
         """Drop all that was computed. The tokens stay."""
-        self.cached = self._published = 0
-        self.tables: list[list[Page | None]] = [[] for _ in self.layout.windows]
-        self.state: Page | None = None
-        self.next_state: Page | None = None
-        self._snapshots: deque[Page] = deque(maxlen=2)
-        self._c: Any = None
-        family = repr((self._salt, self._regime, self.lora and self.lora.digest))
-        self._hashes = [family.encode()]  # of all that comes before each page
+        self.snapshots: deque[tuple[int, Page]] = deque(maxlen=2)
+        self._next_state: Page | None = None
+        self._resume_at(0, [[] for _ in self.layout.windows], None)
+        family = id(self.program), self.scope, self._regime, self.lora and self.lora.digest
+        self.family = repr(family).encode()
+        self._hashes = [self.family]  # of all that comes before each page
 
     def clear(self) -> None:
-        self.forget()
         self.tokens = []
-        self.stops.clear()
+        self.forget()
+
+    def release(self) -> None:
+        """Leave its pages to the prefix cache."""
+        self.share()
+        self._keep(self.pages)
+        self.forget()
+
+    def move_to(self, scope: Scope) -> None:
+        """Share with others from now on. What has once been private stays so."""
+        if scope != self.scope and not self.scope.private:
+            self.share()
+            self._keep(self.pages)
+            self.scope = scope
+            self.forget()
 
     def restore(
-        self, tokens: list[int], cached: int, tables: list[list[Page | None]], state: Page | None
+        self, tokens: list[int], cached: int, tables: list[Table], state: Page | None
     ) -> None:
-        """Take a cache from outside. It is not shared, so no file can change another's reply."""
-        self._salt = os.urandom(16)
-        self.forget()
-        self.extend(tokens)
-        self.tables, self.state, self.cached = tables, state, cached
-        self.share()
-
-    def isolate(self) -> None:
-        """Start again, sharing nothing, since some page may be spoilt."""
-        for page in self.pages:
-            self._pool.withdraw(page)
-        self._salt, self.borrowed = os.urandom(16), False
-        self.forget()
+        """Take a cache from outside. It is private, so no file can change another's reply."""
+        self.move_to(Scope.of(cache_prompt=False))
+        self.become(tokens, 0)
+        self._resume_at(cached, tables, state)
 
     def extend(self, ids: abc.Iterable[int]) -> None:
         self.tokens += ids
-        if (regime := bisect_left(self.program.switches, self.length)) != self._regime:
+        switches = self.program.switches
+        if switches and (regime := bisect_left(switches, self.length)) != self._regime:
             self.release()
             self._regime = regime
             self.forget()
 
     def become(self, ids: list[int], limit: int) -> None:
-        """Hold these tokens instead, with at most `limit` of them evaluated."""
-        same = min(common(self.tokens, ids), limit)
-        held = self._cut(same)
+        """Hold this prompt instead, with at most `limit` of its tokens evaluated."""
+        self.truncate(same := min(common(self.tokens, ids), limit))
         self.extend(ids[same:])
-        self.reuse(limit)
-        self._pool.keep(held)
+        self.prompt = len(ids)
 
     def truncate(self, length: int) -> None:
-        held = self._cut(length)
-        if held:
-            self.reuse(length)
-        self._pool.keep(held)
+        """Shorten the tokens, and the cache to as much of them as can still be used."""
+        if length < self.cached:
+            self.share()
+            self._keep(self.pages)
+            kept = [each for each in self.snapshots if each[0] <= length]
+            self.snapshots = deque(kept, maxlen=2)
+            cached, state = (length, None) if self.state is None else [(0, None), *kept][-1]
+            if not self._resume_at(cached, self.tables, state):
+                self.forget()
+        del self.tokens[length:], self._hashes[length // PAGE + 1 :]
+        self.drafts = []
+        self.stops.clear()
 
     def reuse(self, limit: int) -> None:
-        """Take pages from the pool, if they cover more of the first `limit` tokens than its own."""
+        """Take pages from the prefix cache, if they cover more of the first `limit` tokens."""
         if limit <= self.cached or not (self.tables or self.layout.state_bytes):
             return
+        tables = [table[: self.cached // PAGE] for table in self.tables]
+        ends = []  # of what all tables have of each page, with the tables' pages for it
+        for block in range(self.cached // PAGE, pages_for(limit)):
+            tokens, parent = self._block(block, len(self.tokens)), self._hash(block)
+            found = [self._pool.find((parent, n), tokens) for n in range(len(tables))]
+            counts = [common(offered, tokens) for _, offered in found]
+            if count := min(counts, default=len(tokens)):
+                ends.append((min(limit, block * PAGE + count), [page for page, _ in found]))
+            for table, (page, _), count in zip(tables, found, counts, strict=True):
+                table.append(page if count == PAGE else None)
+            if any(not w and not t[-1] for w, t in zip(self.layout.windows, tables, strict=True)):
+                break
+        parted = ends[-1][0] // PAGE * PAGE if ends and tables else 0
         self.publish()
-        if (match := self._match(limit)).length > self.cached:
-            self.cached = self._published = 0  # so that an interrupt here leaves no false claim
-            self.tables, self.state, self._c, self.borrowed = match.tables, match.state, None, True
-            self.cached = self._published = match.length
-
-    def step_size(self, most: int) -> int:
-        """How many tokens to evaluate next, so as to end at the next stop."""
-        ends = (stop for stop in self.stops if stop > self.cached)
-        return min(most, min(ends, default=len(self.tokens)) - self.cached)
+        for end, pages in reversed(ends):
+            block, state = (end - 1) // PAGE, None
+            if self.layout.state_bytes:
+                state, tokens = self._pool.find(
+                    (self._hash(block), _STATE), self._block(block, end)
+                )
+                end = block * PAGE + len(tokens) if state else 0
+            found_tables = ([*t[:block], page] for t, page in zip(tables, pages, strict=True))
+            if end > self.cached and self._resume_at(end, list(found_tables), state):
+                break
+        if self.layout.state_bytes and parted > self.cached:
+            self.stops.add(parted)  # two prompts part here, so a third may well do so too
 
     def grow(self, count: int) -> None:
-        """Make ready to evaluate `count` more tokens, and drop the pages behind each window."""
-        end = self.cached + count
-        purpose = f"growing the KV cache to {end} tokens"
-        last, filled = divmod(self.cached, PAGE)
-        for number, (table, size) in enumerate(
-            zip(self.tables, self.layout.page_bytes, strict=True)
-        ):
-            # One more page stays, so that a short cut needs nothing evaluated again.
-            behind = self.layout.first_page(number, self.cached) - 1
-            while behind > 0 and (old := table[(behind := behind - 1)]) is not None:
-                self._pool.keep([old], recent=False)
-                table[behind] = old = self._c = None
-            if last < len(table) and (page := table[last]) and not self._may_write(page, filled):
-                table[last], self._c = self._own(size, purpose, page), None
+        """Make ready to evaluate `count` more tokens."""
+        if (end := self.cached + count) <= self._writable and not self.layout.state_bytes:
+            return
+        purpose, pool = f"growing the KV cache to {end} tokens", self._pool
+        self._c = self._c if end <= self._writable else None
+        for table, size in zip(self.tables, self.layout.page_bytes, strict=True):
+            if self.cached % PAGE and not self._writable and (old := table[self.cached // PAGE]):
+                table[self.cached // PAGE] = copy = pool.new(size, purpose)  # copy on write
+                ffi.memmove(copy.memory, old.memory, size)
             while len(table) < pages_for(end):
-                self._c = None
-                table.append(self._own(size, purpose))
+                table.append(pool.new(size, purpose))
+        self._writable = pages_for(end) * PAGE
         if self.layout.state_bytes:
-            self.state = self.state or self._pool.new(self.layout.state_bytes, purpose)
-            self.next_state = self.next_state or self._pool.new(self.layout.state_bytes, purpose)
+            self.state = self.state or pool.new(self.layout.state_bytes, purpose)
+            self._next_state = self._next_state or pool.new(self.layout.state_bytes, purpose)
 
-    def segment(self) -> dict[str, Any]:
-        """Its fields of an np_segment, which hold until it next changes."""
+    def fill(self, segment: Any) -> None:
+        """Set its fields of an np_segment, which hold until it next changes."""
         if self._c is None:
             rows = [[p.memory if p else ffi.NULL for p in table] for table in self.tables]
             tables = [ffi.new("uint8_t *[]", row) for row in rows]
-            self._c = tables, ffi.new("uint8_t **[]", tables)
-        fields = {"position": self.cached, "length": self.length, "tables": self._c[1]}
-        if self.state and self.next_state:
-            fields |= {"state": self.state.memory, "next_state": self.next_state.memory}
-        return fields | {"adapter": self.lora.table} if self.lora else fields
+            self._c = ffi.new("uint8_t **[]", tables), tables
+        segment.position, segment.length, segment.tables = self.cached, self.length, self._c[0]
+        segment.adapter = self.lora.table if self.lora else ffi.NULL
+        if self.state and self._next_state:
+            segment.state, segment.next_state = self.state.memory, self._next_state.memory
 
-    def advance(self, count: int, drafts: list[int], accepted: int) -> None:
-        """After a step of `count` of its tokens and then the drafts, of which some were right."""
-        self.tokens += drafts[:accepted]
+    def accept(self, count: int) -> None:
+        """After a step with drafts, of which this many were right."""
+        drafts, self.drafts = self.drafts, []
+        self.tokens += drafts[:count]
+        # A state cannot be cut back, so after a wrong guess the next step starts from the old one.
+        if self.state is None or count == len(drafts):
+            self.advance(1 + count)
+
+    def advance(self, count: int) -> None:
+        """After a step that evaluated this many of its tokens."""
         if self.state is not None:
-            if accepted < len(drafts):
-                return  # a state cannot be cut back, so the next step starts from the old one
-            spare = None if self.state.tokens else self.state
-            self.state, self.next_state = self.next_state, spare
-        self.cached += count + accepted
-        if count > 1 or self.cached // PAGE > self._published // PAGE:
+            spare = None if self._state_shared else self.state
+            self.state, self._next_state, self._state_shared = self._next_state, spare, False
+        self.cached += count
+        if self.cached // PAGE > self._published // PAGE or self.cached == self.prompt:
             self.publish()
+            for number, table in enumerate(self.tables):
+                # One page behind a window stays, so that a short cut needs nothing computed again.
+                behind = self.layout.first_page(number, self.cached) - 1
+                while behind > 0 and (old := table[(behind := behind - 1)]):
+                    self._keep([old], recent=False)
+                    table[behind] = self._c = None
         if self.cached in self.stops:
             self.stops.discard(self.cached)
-            self.snapshot()
+            self.share()
 
     def publish(self) -> None:
         for block in range(self._published // PAGE, pages_for(self.cached)):
-            tokens = tuple(self.tokens[block * PAGE : min(self.cached, (block + 1) * PAGE)])
-            for number, table in enumerate(self.tables):
-                if (page := table[block]) and len(tokens) > len(page.tokens):
-                    self._pool.publish(page, (self._hash(block), number), tokens)
+            tokens = self._block(block, self.cached)
+            known = max(1, self.prompt - block * PAGE)
+            for length in {n for n in (PAGE, known) if n <= len(tokens)}:
+                for number, table in enumerate(self.tables):
+                    if page := table[block]:
+                        parent = self._hash(block), number
+                        self._pool.publish(page, parent, tokens[:length], tokens)
         self._published = self.cached
 
-    def snapshot(self) -> None:
-        """Let others start from the state as it is now."""
-        if self.state is not None and self.cached and not self.state.tokens:
-            block = (self.cached - 1) // PAGE
-            tokens = tuple(self.tokens[block * PAGE : self.cached])
-            self._pool.publish(self.state, (self._hash(block), _STATE), tokens)
-            self._snapshots.append(self.state)
-            self._pool.keep(() if self._salt else [self.state])
-
-    def drop_snapshots(self) -> bool:
-        had_any = bool(self._snapshots)
-        self._snapshots.clear()
-        return had_any
-
     def share(self) -> None:
+        """Publish, and keep a snapshot of the state as it is now."""
         self.publish()
-        self.snapshot()
+        if self.state is not None and self.cached and not self._state_shared:
+            self._state_shared = True
+            self.snapshots.append((self.cached, self.state))
+            if self.cached % PAGE == 0 or self.cached >= self.prompt:
+                tokens = self._block(block := (self.cached - 1) // PAGE, self.cached)
+                self._pool.publish(self.state, (self._hash(block), _STATE), tokens, tokens)
+                self._keep([self.state])
 
-    def release(self) -> None:
-        """Leave its pages to the pool."""
-        held = self._give_up()
-        self._pool.keep(() if self._salt else held)
-
-    def _give_up(self) -> list[Page]:
-        self.share()
-        held = self.pages
-        self.forget()
-        for page in held:
-            self._pool.bring_forward(page)  # a twin may have taken its place, and then been freed
-            if page.writer is not None and page.writer() is self:
-                page.writer = None
-        return held
-
-    def _cut(self, length: int) -> list[Page]:
-        """Shorten the tokens. If that is into what is cached, return the pages to look through."""
-        snapshots = self._snapshots
-        held = self._give_up() if length < self.cached else []
-        del self.tokens[length:], self._hashes[length // PAGE + 1 :]
-        self._snapshots = snapshots
-        self.stops.clear()
-        return held
-
-    def _may_write(self, page: Page, filled: int) -> bool:
-        writer = page.writer and page.writer()
-        if len(page.tokens) > filled or (writer is not None and writer is not self):
+    def _resume_at(self, cached: int, tables: list[Table], state: Page | None) -> bool:
+        """Go on from pages that others may read, unless one that the next token needs is gone."""
+        end = pages_for(cached)
+        if not all(all(t[self.layout.first_page(n, cached) : end]) for n, t in enumerate(tables)):
             return False
-        page.writer = ref(self)
+        self.tables, self.state, self.drafts = [table[:end] for table in tables], state, []
+        self.cached = self._published = cached
+        self._writable, self._state_shared, self._c = 0, state is not None, None
         return True
 
-    def _own(self, size: int, purpose: str, original: Page | None = None) -> Page:
-        page = self._pool.new(size, purpose)
-        page.writer = ref(self)
-        if original is not None:
-            ffi.memmove(page.memory, original.memory, size)
-        return page
+    def _keep(self, pages: list[Page], recent: bool = True) -> None:
+        self._pool.keep(() if self.scope.private else pages, recent=recent)
+
+    def _block(self, block: int, end: int) -> Tokens:
+        return tuple(self.tokens[block * PAGE : min(end, (block + 1) * PAGE)])
 
     def _hash(self, block: int) -> bytes:
         while (known := len(self._hashes)) <= block:
             tokens = array("i", self.tokens[(known - 1) * PAGE : known * PAGE]).tobytes()
             self._hashes.append(hashlib.blake2b(self._hashes[-1] + tokens, digest_size=16).digest())
         return self._hashes[block]
-
-    def _match(self, limit: int) -> _Match:
-        """The longest start of the tokens for which every table, and the state, is in the pool."""
-        best, seen = _Match(0, [], None), 0
-        tables: list[list[Page | None]] = [[] for _ in self.tables]
-        whole_from = [0] * len(tables)  # the page from which each table has no gap
-        for block in range(pages_for(limit)):
-            start, before = block * PAGE, self._hash(block)
-            tokens = tuple(self.tokens[start : min(limit, start + PAGE)])
-            covered = []
-            for number, table in enumerate(tables):
-                pages = self._pool.find((before, number), tokens)
-                page = max(pages, key=lambda p: common(p.tokens, tokens), default=None)
-                table.append(page)
-                covered.append(common(page.tokens, tokens) if page else 0)
-            count, state = min(covered, default=len(tokens)), None
-            if self.layout.state_bytes:
-                seen = start + count if count and tables else seen
-                found = self._pool.find((before, _STATE), tokens[:count]) if count else []
-                usable = (p for p in found if p.tokens == tokens[: min(count, len(p.tokens))])
-                state = max(usable, key=lambda p: len(p.tokens), default=None)
-                count = len(state.tokens) if state else 0
-            firsts = [self.layout.first_page(n, start + count) for n in range(len(tables))]
-            if count and all(a <= b for a, b in zip(whole_from, firsts, strict=True)):
-                best = _Match(start + count, tables, state)
-            whole_from = [
-                f if n == PAGE else block + 1 for f, n in zip(whole_from, covered, strict=True)
-            ]
-            if any(f and not w for f, w in zip(whole_from, self.layout.windows, strict=True)):
-                break
-        if seen >= max(best.length, self.cached) + WORTH_SHARING:
-            self.stops.add(seen)  # two prompts part here, so a third may well do so too
-        end, kept = pages_for(best.length), []
-        for number, table in enumerate(tables):
-            first = self.layout.first_page(number, best.length)
-            kept.append([None] * first + table[first:end])
-        return best._replace(tables=kept)

@@ -34,7 +34,7 @@ def key(engine: Engine, sequence: Sequence) -> str:
     graph = values.ordered(sequence.program.outputs)
     numbers = {value: number for number, value in enumerate(graph)}
     adapter = sequence.lora and sequence.lora.digest
-    checksum = engine.scheduler.between_steps(engine.weights.checksum)  # not while it is freed
+    checksum = engine.scheduler.call(engine.weights.checksum)  # not while it is freed
     how = ARITHMETIC, engine.isa, engine.kv_type, engine.long_rope, adapter, checksum
     digest = hashlib.sha256(repr(how).encode())
     for value in graph:
@@ -49,7 +49,7 @@ def key(engine: Engine, sequence: Sequence) -> str:
 
 
 def take(sequence: Sequence) -> CacheImage:
-    """Between steps. Once shared, what the pages hold for these tokens cannot change."""
+    """On the engine's thread. Once shared, what the pages hold for these tokens cannot change."""
     sequence.share()
     pages = [sequence.tables[t][block] for t, block in _places(sequence.layout, sequence.cached)]
     pages += [sequence.state] if sequence.cached else []
@@ -60,7 +60,7 @@ def contents(engine: Engine, snapshot: CacheImage, program: Program) -> Iterator
     """Each page's bytes, without what other sequences have written after its tokens."""
     places = _places(program.layout, snapshot.cached)
     for number, page in enumerate(snapshot.pages):
-        data = engine.scheduler.between_steps(as_array(page.memory, page.size).copy)
+        data = engine.scheduler.call(as_array(page.memory, page.size).copy)
         if number < len(places):
             table, block = places[number]
             filled = min(PAGE, snapshot.cached - block * PAGE)
@@ -76,13 +76,19 @@ def restore(
         raise ValueError("it has more tokens in its cache than in all")
     layout, scheduler = sequence.layout, engine.scheduler
 
+    purpose = f"loading a session of {cached} tokens"
+    sizes = [layout.page_bytes[table] for table, _ in _places(layout, cached)]
+    # The largest part is counted twice, since it is read before it is copied.
+    need = sum(sizes) + max([*sizes, layout.state_bytes]) + layout.state_bytes if cached else 0
+    scheduler.call(partial(scheduler.pool.reserve, need, purpose))
+
     def read(size: int) -> Page:
         if len(data := next(parts, b"")) != size:
             raise ValueError("its cache does not fit the model")
-        return scheduler.between_steps(partial(page_of, data))
+        return scheduler.call(partial(page_of, data))
 
     def page_of(data: bytes) -> Page:
-        page = scheduler.pool.new(len(data), f"loading a session of {cached} tokens")
+        page = scheduler.pool.new(len(data), purpose)
         ffi.memmove(page.memory, data, len(data))
         return page
 
@@ -90,7 +96,7 @@ def restore(
     for table, block in _places(layout, cached):
         tables[table][block] = read(layout.page_bytes[table])
     state = read(layout.state_bytes) if cached and layout.state_bytes else None
-    scheduler.between_steps(partial(sequence.restore, tokens, cached, tables, state))
+    scheduler.call(partial(sequence.restore, tokens, cached, tables, state))
 
 
 def _places(layout: CacheLayout, cached: int) -> list[tuple[int, int]]:

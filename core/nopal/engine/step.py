@@ -1,103 +1,131 @@
 """One step: segments of several sequences, which share one read of the weights."""
 
-import time
+from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from time import perf_counter
 from typing import Any
 
 import numpy as np
 
 from nopal.engine.job import Job
-from nopal.engine.native import ffi, floats, lib
+from nopal.engine.lowering import Fused
+from nopal.engine.memory import allocate, as_array
+from nopal.engine.native import ffi, lib
+from nopal.engine.pages import PagePool
+from nopal.engine.program import Program
 from nopal.engine.threads import Workers
 from nopal.graph import values
 from nopal.graph.interpreter import call_custom
 from nopal.graph.values import Floats
 
-SLICE_SECONDS = 0.25  # how long C runs before Python may see a signal or a cancellation
+SLICE_SECONDS = 0.25  # how long C runs before the engine looks for cancellations
 
 
-@dataclass(eq=False, slots=True)
 class Segment:
     """The next `count` tokens of a job's sequence, and then its drafts."""
 
-    job: Job
-    count: int
-    wanted: int  # of all those, how many of the last need their rows
-    drafts: list[int] = field(default_factory=list)
-    first_wanted: int = 0
+    __slots__ = ("count", "drawn", "first_wanted", "job", "step", "wanted")
+    step: "Step"
+    first_wanted: int  # among the step's wanted rows
+    drawn: list[int]  # what np_sample gave for each of its wanted rows
+
+    def __init__(self, job: Job, count: int, wanted: int) -> None:
+        self.job, self.count = job, count
+        self.wanted = wanted  # of all those, how many of the last need their rows
+
+    def rows(self) -> list[Floats]:
+        """Each output's wanted rows."""
+        step, first = self.step, self.first_wanted
+        return [step.view(slot)[first : first + self.wanted] for slot in step.program.results]
 
 
 class Step:
-    """It can be left between two slices, and any thread can go on with it."""
+    """The structs and the working memory, which each step fills again."""
 
-    def __init__(self, segments: list[Segment], workers: Workers, profiling: bool) -> None:
-        self.segments = segments
-        self.program = program = segments[0].job.sequence.program
-        self.seconds = 0.0
-        self._workers = workers
-        ids: list[int] = []
-        fields, wanted, rank = [], 0, 0
+    program: Program
+
+    def __init__(self, pool: PagePool, workers: Workers) -> None:
+        self.profile: defaultdict[Fused, float] | None = None  # seconds, by stage
+        self._pool, self._workers = pool, workers
+        self._c = ffi.new("np_step *")
+        self._capacity = 0
+        self._workspace: Floats = np.empty(0, np.float32)
+
+    def prepare(self, segments: list[Segment]) -> None:
+        c, ids = self._c, list[int]()
+        if (most := max([len(segments), sum([s.wanted for s in segments])])) > self._capacity:
+            self._capacity = most
+            c.segments = self._segments = ffi.new("np_segment[]", most)
+            self._samplers, self._drawn = (
+                ffi.new("np_sampler *[]", most),
+                ffi.new("int32_t[]", most),
+            )
+        wanted = rank = 0
+        for number, segment in enumerate(segments):
+            sequence, fields = segment.job.sequence, self._segments[number]
+            tokens = sequence.tokens[sequence.cached : sequence.cached + segment.count]
+            fields.first, fields.count = len(ids), len(tokens := tokens + sequence.drafts)
+            fields.first_wanted, fields.wanted = wanted, segment.wanted
+            sequence.fill(fields)
+            self._samplers[number] = segment.job.sampler
+            segment.step, segment.first_wanted = self, wanted
+            ids += tokens
+            wanted += segment.wanted
+            rank = max(rank, sequence.lora.rank) if sequence.lora else rank
+        c.ids = self._ids = ffi.new("int32_t[]", ids)
+        c.segment_count, c.tokens, c.wanted, c.rank, c.next = number + 1, len(ids), wanted, rank, 0
+        self.program, self.tokens, self.wanted = sequence.program, len(ids), wanted
+        size = lib.np_workspace_bytes(self.program.c, c, self._workers.threads)
+        if size > self._workspace.nbytes:
+            self.free()
+            self._pool.reserve(size, purpose := "the working memory", paged=False)
+            self._workspace = as_array(allocate(size, purpose), size).view(np.float32)
+            c.workspace = ffi.cast("uint8_t *", self._workspace.ctypes.data)
+
+    def run(self, segments: list[Segment], stopped: Callable[[], bool]) -> bool:
+        """Return whether it ran to the end."""
+        program, c, start = self.program, self._c, perf_counter()
+        trial = self.tokens == self.wanted and program.reader.try_next(self.tokens)
+        timed = trial or self.profile is not None
+        c.seconds = seconds = ffi.new("double[]", len(program.stages)) if timed else ffi.NULL
+        while not self.run_slice():
+            if stopped():
+                return False
+            if isinstance(op := program.stages[c.next].op, values.Custom) and not op.address:
+                self._run_in_numpy(op)
+        self.seconds = perf_counter() - start
+        program._weights.after_step()
+        if trial:
+            program.reader.record(self.tokens, list(seconds))
+        if self.profile is not None:
+            for stage, spent in zip(program.stages, seconds, strict=False):
+                self.profile[stage] += spent
+        drawn = ffi.unpack(self._drawn, self.wanted)
         for segment in segments:
-            sequence, first = segment.job.sequence, len(ids)
-            ids += sequence.tokens[sequence.cached : sequence.cached + segment.count]
-            ids += segment.drafts
-            rows = {"first": first, "count": len(ids) - first, "first_wanted": wanted}
-            fields.append(sequence.segment() | rows | {"wanted": segment.wanted})
-            segment.first_wanted, wanted = wanted, wanted + segment.wanted
-            rank = max(rank, sequence.lora.rank if sequence.lora else 0)
-        self.tokens, self.wanted = len(ids), wanted
-        self._trial = self.tokens == wanted and program.reader.try_next(wanted)
-        timed = self._trial or profiling
-        self.stage_seconds = ffi.new("double[]", len(program.stages)) if timed else ffi.NULL
-        arrays = {"ids": ffi.new("int32_t[]", ids), "segments": ffi.new("np_segment[]", fields)}
-        counts = {
-            "segment_count": len(segments),
-            "tokens": len(ids),
-            "wanted": wanted,
-            "rank": rank,
-        }
-        self._arrays = arrays
-        self._c = ffi.new("np_step *", arrays | counts | {"seconds": self.stage_seconds})
-
-    def find_room(self, workspace: Callable[[int], Floats]) -> None:
-        size = lib.np_workspace_bytes(self.program.c, self._c, self._workers.threads)
-        self._floats = workspace(size)
-        self._c.workspace = ffi.cast("uint8_t *", floats(self._floats))
+            segment.drawn = drawn[segment.first_wanted : segment.first_wanted + segment.wanted]
+        return True
 
     def run_slice(self) -> bool:
-        """Return whether the step is finished."""
-        program, c, start = self.program, self._c, time.perf_counter()
-        if c.next < len(program.stages):
-            op = program.stages[c.next].op
-            if isinstance(op, values.Custom) and not op.address:
-                self._run_in_numpy(op)
-        lib.np_run(program.c, c, self._workers.handle(), SLICE_SECONDS)
-        self.seconds += time.perf_counter() - start
-        finished = bool(c.next == len(program.stages))
-        if finished and self._trial:
-            self._trial = False
-            program.reader.record(self.tokens, list(self.stage_seconds))
+        program, c = self.program, self._c
+        with self._workers as pool:
+            lib.np_run(program.c, c, pool, SLICE_SECONDS)
+            if finished := bool(c.next == len(program.stages)):
+                lib.np_sample(program.c, c, pool, program.results[0], self._samplers, self._drawn)
         return finished
 
-    def rows(self, segment: Segment) -> list[Floats]:
-        """Each output's wanted rows, as views that the next step overwrites."""
-        first, end = segment.first_wanted, segment.first_wanted + segment.wanted
-        return [self._view(slot)[first:end] for slot in self.program.results]
-
-    def is_finite(self, rows: list[Floats]) -> bool:
-        return all(lib.np_all_finite(self.program.c.kernels, floats(r), r.size) for r in rows)
-
-    def _view(self, slot: Any) -> Floats:
+    def view(self, slot: Any) -> Floats:
         start = lib.np_slot_start(self.program.c, self._c, slot)
         count = self.wanted if slot.wanted else self.tokens
-        return self._floats[start : start + count * slot.width].reshape(count, slot.width)
+        return self._workspace[start : start + count * slot.width].reshape(count, slot.width)
+
+    def free(self) -> None:
+        self._workspace = np.empty(0, np.float32)
 
     def _run_in_numpy(self, op: values.Custom) -> None:
-        slots, index, began = self.program.slots, self._c.next, time.perf_counter()
-        if len(out := self._view(slots[op])):
-            sources = self.program.stages[index].inputs
-            out[:] = call_custom(op, [np.array(self._view(slots[x])) for x in sources if x])
-        if self.stage_seconds:
-            self.stage_seconds[index] += time.perf_counter() - began
-        self._c.next = index + 1
+        slots, c, began = self.program.slots, self._c, perf_counter()
+        if len(out := self.view(slots[op])):
+            sources = self.program.stages[c.next].inputs
+            out[:] = call_custom(op, [np.array(self.view(slots[x])) for x in sources if x])
+        if c.seconds:
+            c.seconds[c.next] += perf_counter() - began
+        c.next += 1

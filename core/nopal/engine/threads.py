@@ -1,35 +1,50 @@
-"""A model's worker threads."""
+"""Worker threads, which the models of a process share."""
 
-import os
-from collections.abc import Callable
+from threading import Lock
 from typing import Any
 
-from nopal.engine.native import ffi, lib
+from nopal.engine.native import lib
 from nopal.errors import OutOfMemoryError
 
 
 class Workers:
-    """Worker threads, started on first use, and again in the child after a fork."""
+    """`with` gives the pool to one thread at a time, in turn, and starts it if need be."""
 
     def __init__(self, threads: int) -> None:
         self.threads = threads
-        self._process = 0
-        self._handle: Any = None
+        self.reset()
 
-    def handle(self) -> Any:
-        if self._process != (process := os.getpid()):
-            created = lib.np_pool_create(self.threads)
-            if not created:
-                raise OutOfMemoryError(f"the system refused to start {self.threads} threads")
+    def reset(self) -> None:
+        """Forget the threads, as the child of a fork must."""
+        self.users: set[object] = set()
+        self._pool: Any = None
+        self._next, self._held = Lock(), Lock()
 
-            def destroy(pool: Any, getpid: Callable[[], int] = os.getpid) -> None:
-                if getpid() == process:  # a child has no threads to join
-                    lib.np_pool_destroy(pool)
+    def __enter__(self) -> Any:
+        with self._next:  # so that a holder cannot take it again past one who waits
+            self._held.acquire()
+        self._pool = self._pool or lib.np_pool_create(self.threads)
+        if not self._pool:
+            self._held.release()
+            raise OutOfMemoryError(f"the system refused to start {self.threads} threads")
+        return self._pool
 
-            self._handle, self._process = ffi.gc(created, destroy), process
-        return self._handle
+    def __exit__(self, *_: object) -> None:
+        self._held.release()
 
-    def close(self) -> None:
-        if self._handle is not None:
-            ffi.release(self._handle)
-        self._handle, self._process = None, 0
+    def leave(self, user: object = None) -> None:
+        """The threads end with their last user."""
+        self.users.discard(user)
+        if not self.users:
+            with self._held:
+                if self._pool:
+                    lib.np_pool_destroy(self._pool)
+                self._pool = None
+
+
+def shared(threads: int) -> Workers:
+    """A model with one thread has no workers to share, and so waits for no other model."""
+    return Workers(1) if threads == 1 else _shared.setdefault(threads, Workers(threads))
+
+
+_shared: dict[int, Workers] = {}

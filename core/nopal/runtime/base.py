@@ -35,8 +35,6 @@ class Foundation:
 
     def close(self) -> None:
         self.engine.close()
-        if self.draft_engine is not None:
-            self.draft_engine.close()
         self.file.close()
 
 

@@ -49,7 +49,8 @@ class Drafter:
         """The tokens are no longer just those it has seen, with more after them."""
         self._text = ""
 
-    def guess(self, tokens: list[int], most: int, price: Price) -> list[int]:
+    def guess(self, target: Sequence, most: int, price: Price) -> list[int]:
+        tokens = target.tokens
         self._text += "".join(map(chr, tokens[len(self._text) :]))
         self._kinds, most = [], min(most, MOST_DRAFTS)
         length, end = self._longest_repeat()
@@ -58,7 +59,7 @@ class Drafter:
         if self._engine is None or not self._from_model:
             return self._copy(tokens, length, end, most if length else 0, price)
         try:
-            return self._ask(self._engine, tokens, most, price)
+            return self._ask(self._engine, target, most, price)
         except NopalError:  # the reply does not need it
             self._engine = self._sequence = None
             return []
@@ -69,8 +70,8 @@ class Drafter:
                 counts[:] = counts[0] * _FADE + (place < accepted), counts[1] * _FADE + 1
 
     def close(self) -> None:
-        if self._engine is not None and self._sequence is not None:
-            self._engine.scheduler.between_steps(self._sequence.release)
+        if self._sequence is not None:
+            self._sequence.release()
         self._sequence = None
 
     def _longest_repeat(self) -> tuple[int, int]:
@@ -93,9 +94,11 @@ class Drafter:
             self._kinds.append(kind)
         return drafts
 
-    def _ask(self, engine: Engine, tokens: list[int], most: int, price: Price) -> list[int]:
+    def _ask(self, engine: Engine, target: Sequence, most: int, price: Price) -> list[int]:
+        tokens = target.tokens
+
         def worth_asking(chance: float) -> bool:
-            cost = engine.scheduler.planner.cost.one / price.seconds if price.seconds else 0
+            cost = engine.cost.one / price.seconds if price.seconds else 0
             return price.worth(chance * self._typical[0] / self._typical[1], cost)
 
         if len(tokens) + most > engine.context or max(tokens[-2:]) >= engine.network.config.vocab:
@@ -103,23 +106,20 @@ class Drafter:
         if not worth_asking(1):  # let a run of bad luck fade, so that it is tried again
             self._typical[0] += 0.02 * (0.6 * self._typical[1] - self._typical[0])
             return []
-        sequence = self._sequence = self._sequence or engine.sequence()
-
-        def catch_up() -> list[int]:
-            sequence.become(tokens, len(tokens) - 1)
-            sequence.truncate(sequence.cached)
-            return tokens[sequence.cached : sequence.cached + CHUNK]
-
-        new = engine.scheduler.between_steps(catch_up)
+        sequence = self._sequence = self._sequence or engine.sequence(scope=target.scope)
+        sequence.become(tokens, len(tokens) - 1)
+        sequence.reuse(len(tokens) - 1)
+        new = tokens[sequence.cached : sequence.cached + CHUNK]
         if max(new) >= engine.network.config.vocab:
             raise NopalError("the draft model lacks one of these tokens")
         drafts, chance = list[int](), 1.0
         while len(drafts) < most and worth_asking(chance):
-            logits = engine.evaluate(sequence, new)[0][0][: self._vocab]
-            if len(sequence.tokens) < len(tokens):
+            sequence.extend(drafts[-1:])
+            logits = engine.forward(sequence, len(new))[0][0][: self._vocab]
+            if sequence.cached < len(tokens):
                 break  # a long prompt takes it several steps, so that it stalls nobody
             if not drafts and sequence.layout.state_bytes:  # to come back to, if a guess is wrong
-                engine.scheduler.between_steps(sequence.snapshot)
+                sequence.share()
             best = top_k(logits, 8)
             kind = self._confidence.kind(1 / np.exp(logits[best] - logits[best[0]]).sum())
             if not price.buy(chance := chance * kind[0] / kind[1]):

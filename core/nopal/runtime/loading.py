@@ -67,7 +67,6 @@ def load(
         small = None
         if draft is not None and draft != "lookup":
             small, draft = _draft_engine(draft, engine, file, prompter.tokenizer)
-            on_failure.callback(small.close)
         base = Foundation(
             file=file,
             hooks=hooks,
@@ -96,10 +95,7 @@ def _draft_engine(
         )
         if (network := build_network(file, hooks)).encoder:
             raise InputError(f"{file.path.name} is an encoder, so it cannot draft")
-        budget = engine.scheduler.pool.budget // 4
-        engine.scheduler.pool.budget -= budget
-        small = Engine(network, threads=engine.threads, prefix_cache=budget, workers=engine.workers)
-        return small, file.path
+        return Engine(network, threads=engine.threads, scheduler=engine.scheduler), file.path
 
 
 def load_tokenizer(

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from nopal.checks import whole
 from nopal.engine.lora import Lora
+from nopal.engine.sequence import Scope
 from nopal.errors import ContextError, InputError, NopalError
 from nopal.graph.values import Floats
 from nopal.hooks.scopes import Stage
@@ -24,7 +25,7 @@ from nopal.runtime.reply import Reply
 from nopal.runtime.request import Request
 from nopal.runtime.reranking import Ranking
 from nopal.runtime.session import Session
-from nopal.sampling.options import MAX_TOP_LOGPROBS
+from nopal.sampling.options import MAX_TOP_LOGPROBS, cache_options
 from nopal.text import Tokenizer
 
 T = TypeVar("T")
@@ -131,6 +132,8 @@ class Model(Replier):
         *,
         top: int = 0,
         cancel: Event | None = None,
+        cache_salt: str | None = None,
+        cache_prompt: bool = True,
     ) -> list[scoring.Score]:
         """How likely each continuation is after the prompt, with `top` alternatives a token."""
         self._check_decoder()
@@ -145,7 +148,8 @@ class Model(Replier):
             return tokens
 
         endings = _each("continuations", continuations, checked)
-        return scoring.score(self._engine, self._lora, ids, endings, top, cancel)
+        scope = Scope.of(**cache_options(cache_salt, cache_prompt))
+        return scoring.score(self._engine, self._lora, ids, endings, top, cancel, scope)
 
     def embed(
         self,
@@ -245,7 +249,7 @@ class Model(Replier):
     def _request(self, generation: Generation) -> Request:
         self._check_decoder()
         sequence = self._engine.sequence(self._lora)
-        return Request(generation, self._engine, sequence, self._base.drafter())
+        return Request(generation, self._engine.scheduler, sequence, self._base.drafter())
 
     def _batch(self, name: str, items: Any, start: Callable[[Any], Generation]) -> list[Reply]:
         generations = _each(name, items, start)

@@ -46,8 +46,9 @@ class Identity:
 def save(
     where: object, engine: Engine, model: Identity, sequence: sequences.Sequence, replies: Replies
 ) -> None:
-    path = _path(where)
-    snapshot = engine.scheduler.between_steps(lambda: snapshots.take(sequence))
+    path = Path(os.path.realpath(_path(where)))  # a symbolic link stays one
+    _check_replaceable(path)
+    snapshot = engine.scheduler.call(lambda: snapshots.take(sequence))
     header = {
         "model": model.digest,
         "model_name": model.name,
@@ -58,11 +59,12 @@ def save(
         "parts": [page.size for page in snapshot.pages],
     }
     text = json.dumps(header, separators=(",", ":")).encode()
-    with writing(path, replace=True) as file:
+    with writing(path, replace=True, mode=0o600) as file:
         file.write(_START.pack(MAGIC, VERSION, len(text), zlib.crc32(text)) + text)
         for data in snapshots.contents(engine, snapshot, sequence.program):
             file.write(data)
             file.write(struct.pack("<I", zlib.crc32(data)))
+        _check_replaceable(path)
 
 
 def load(where: object, engine: Engine, model: Identity, sequence: sequences.Sequence) -> Replies:
@@ -103,6 +105,18 @@ def _path(where: object) -> Path:
     if not isinstance(where, str | os.PathLike) or "\0" in os.fspath(where):
         raise InputError(f"a session's file is given by its path, not {where!r}")
     return Path(where)
+
+
+def _check_replaceable(path: Path) -> None:
+    try:
+        if path.is_file():
+            with path.open("rb") as file:
+                if file.read(len(MAGIC)) not in (b"", MAGIC):
+                    raise InputError(
+                        f"{path} exists and is not a saved session; choose another name"
+                    )
+    except OSError as error:
+        raise InputError(f"cannot tell whether {path} is a session: {error.strerror}") from error
 
 
 def _header(file: BinaryIO, path: Path) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from threading import Event
 from nopal.engine import Engine, top_k
 from nopal.engine.job import Job
 from nopal.engine.lora import Lora
+from nopal.engine.sequence import Scope
 from nopal.graph.values import Floats
 from nopal.sampling.sampler import logprob
 
@@ -58,20 +59,22 @@ def score(
     continuations: list[list[int]],
     top: int,
     cancel: Event | None,
+    scope: Scope,
 ) -> list[Score]:
     if not continuations:
         return []
-    held, tallies = engine.sequence(lora), [_Tally(tokens, top) for tokens in continuations]
+    held = engine.sequence(lora, scope=scope)
+    tallies = [_Tally(tokens, top) for tokens in continuations]
     after_prompt = engine.evaluate(held, prompt, cancel=cancel)
-    engine.scheduler.between_steps(held.share)
+    engine.scheduler.call(held.share)
 
     def jobs() -> Iterator[Job]:
         for tally in tallies:
             tally.receive(0, after_prompt)
             if seen := tally.tokens[:-1]:
-                sequence = engine.sequence(lora)
+                sequence = engine.sequence(lora, scope=scope)
                 yield engine.evaluation(sequence, prompt + seen, len(seen), tally.receive, cancel)
 
     engine.scheduler.run(jobs(), _TOGETHER)
-    engine.scheduler.between_steps(held.release)
+    engine.scheduler.call(held.release)
     return [tally.score() for tally in tallies]

@@ -2,9 +2,11 @@
 
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from threading import Event
 from typing import NoReturn, Self
 
+from nopal.engine.job import State
 from nopal.engine.lora import Lora
 from nopal.errors import InputError, NopalError
 from nopal.graph.values import Floats
@@ -32,9 +34,7 @@ class Session(Replier):
         sequence, scheduler = self._sequence, self._scheduler
         if sequence.closed or scheduler.closed:
             return []
-        if sequence not in scheduler.planner.users or scheduler.driven_here:
-            return sequence.tokens[:]
-        return scheduler.between_steps(lambda: sequence.tokens[:])
+        return scheduler.call(lambda: sequence.tokens[:])
 
     def eval(
         self, ids: Sequence[int], *, all_logits: bool = False, cancel: Event | None = None
@@ -61,7 +61,7 @@ class Session(Replier):
     def close(self) -> None:
         """Free the cache. A call in progress raises an error."""
         self._sequence.closed = True
-        if not (self._scheduler.closed or self._scheduler.driven_here):
+        with suppress(NopalError):  # the model is closed, and has freed it
             self._empty(NopalError("this session is closed"))
 
     def __enter__(self) -> Self:
@@ -78,16 +78,19 @@ class Session(Replier):
         self._replies.replies = saved.load(path, base.engine, base.identity(), self._sequence)
 
     def _empty(self, error: NopalError) -> None:
+        planner = self._scheduler.planner
+
         def empty() -> None:
-            self._scheduler.planner.evict(self._sequence, error)
+            if job := planner.users.get(self._sequence):
+                planner.set_state(job, State.FINISHED, error)
             self._sequence.clear()
 
-        self._scheduler.between_steps(empty)
+        self._scheduler.call(empty)
 
     def _request(self, generation: Generation) -> Request:
         self._check_open()
-        base = self._base
-        return Request(generation, base.engine, self._sequence, base.drafter(), lasting=True)
+        drafter = self._base.drafter()
+        return Request(generation, self._scheduler, self._sequence, drafter, lasting=True)
 
     def _check_open(self) -> None:
         self._scheduler.check_open()

@@ -1,28 +1,27 @@
 """Choose each token of one reply.
 
 The order is llama.cpp's: biases, penalties, top-k, top-p, min-p, and the temperature last. With
-the default options, the only pass over the whole vocabulary is the top-k selection, in C.
+the default options it all happens in C, for every row of a step at once.
 """
 
 import math
 import random
-from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import accumulate
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from nopal.engine import top_k
+from nopal.engine.native import chosen_isa, ffi, floats, kernel_sets, lib
 from nopal.errors import InputError
 from nopal.sampling.options import Logits, LogitsProcessor, ReplySettings
 
 if TYPE_CHECKING:
     from nopal.sampling.grammar import Constraint
 
-_FEW = 256  # up to this many candidates, plain Python beats numpy's cost per call
+_AHEAD = 32  # random numbers that are ready for a step, which has fewer rows of one reply
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,14 +56,24 @@ class Sampler:
         self._counted = bool(s.presence_penalty or s.frequency_penalty)
         self._repeats = s.repeat_penalty != 1 and s.repeat_last_n > 0
         self._adjusts = bool(s.logit_bias or s.logits_processor or self._counted or self._repeats)
+        k = 1 if s.temperature == 0 else s.top_k or 1 << 30
+        fields = {"top_p": s.top_p, "min_p": s.min_p, "temperature": s.temperature}
+        randoms = [self._random.random() for _ in range(2 * _AHEAD)]
+        self._c = ffi.new("np_sampler *", fields | {"k": min(k, 1 << 30), "random": randoms})
+        self._used = 0
+        # With this, a step draws the tokens of the reply's rows, which are then set as `drawn`.
+        self.in_step = self._c if k <= lib.NP_CANDIDATES and not self._adjusts else ffi.NULL
+        self.drawn: list[int] = []
 
     def sample(self, logits: Logits) -> int:
         """Choose a token and take note of it. `logits` is left as it was."""
-        s = self._settings
-        if self._adjusts or self.constraint:
-            logits = self._adjust(logits.copy())
-        count = 1 if s.temperature == 0 else min(s.top_k or len(logits), len(logits))
-        token = self._draw_few(logits, count) if count <= _FEW else self._draw_many(logits, count)
+        token = self.drawn.pop(0) if self.drawn else -1
+        if token < 0:
+            token = self._draw(logits)
+        self._c.next = self._used = (self._used + 1) % _AHEAD
+        if not self._used:
+            fresh = [self._random.random() for _ in range(_AHEAD)]
+            self._c.random = [*self._c.random[_AHEAD : 2 * _AHEAD], *fresh]
         self.ids.append(token)
         if self._counted:
             self._counts[token] += 1
@@ -77,6 +86,14 @@ class Sampler:
         if self._counted:
             self._counts -= Counter(self.ids[length:])
         self.ids[length:] = added
+
+    def _draw(self, logits: Logits) -> int:
+        if self._adjusts or self.constraint:
+            logits = self._adjust(logits.copy())
+        if (count := min(self._c.k, len(logits))) > lib.NP_CANDIDATES:
+            return self._draw_many(logits, count)
+        logits = np.ascontiguousarray(logits, np.float32)
+        return int(lib.np_draw(kernel_sets()[chosen_isa()], self._c, floats(logits), len(logits)))
 
     def _adjust(self, logits: Logits) -> Logits:
         s = self._settings
@@ -112,25 +129,6 @@ class Sampler:
             raise InputError(f"logits_processor must return an array of {len(logits)} logits")
         return changed
 
-    def _draw_few(self, logits: Logits, count: int) -> int:
-        s = self._settings
-        ids = top_k(logits, count)
-        if count == 1:
-            return int(ids[0])
-        values = logits[ids].tolist()
-        peak = values[0]
-        odds = [math.exp(value - peak) for value in values]
-        mass = list(accumulate(odds))
-        kept = bisect_left(mass, s.top_p * mass[-1]) + 1 if s.top_p < 1 else count
-        mass = list(
-            accumulate(
-                math.exp((value - peak) / s.temperature)
-                for value, odd in zip(values[:kept], odds, strict=False)
-                if odd >= s.min_p
-            )
-        )
-        return int(ids[bisect_right(mass, self._random.random() * mass[-1])])
-
     def _draw_many(self, logits: Logits, count: int) -> int:
         s = self._settings
         whole = count == len(logits)
@@ -146,4 +144,5 @@ class Sampler:
             kept = kept[: np.searchsorted(odds[kept].cumsum(), s.top_p * total) + 1]
         with np.errstate(over="ignore"):
             mass = np.exp(values[kept] / s.temperature).cumsum()
-        return int(ids[kept[np.searchsorted(mass, self._random.random() * mass[-1], "right")]])
+        point = self._c.random[self._used] * mass[-1]
+        return int(ids[kept[np.searchsorted(mass, point, "right")]])
