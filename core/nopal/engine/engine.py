@@ -75,7 +75,7 @@ class Engine:
             self.logits = self._other = self._compile([network.logits])
             meanwhile(self.context)
         if prefix_cache is None:
-            prefix_cache = min(PREFIX_CACHE, (system.available_memory() or PREFIX_CACHE * 4) // 4)
+            prefix_cache = min(PREFIX_CACHE, (memory.available() or PREFIX_CACHE * 4) // 4)
         self.scheduler = scheduler or Scheduler(PagePool(prefix_cache), shared(self.threads))
         self.cost = StepCost() if scheduler else self.scheduler.planner.cost
         self.scheduler.on_close.append(self.weights.close)

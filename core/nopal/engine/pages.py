@@ -10,7 +10,7 @@ from collections.abc import Hashable, Iterable
 from math import inf
 from weakref import ref
 
-from nopal.engine import memory, system
+from nopal.engine import memory
 from nopal.engine.native import ffi, lib
 
 MARGIN = 48 << 20  # left for Python, the sampler and the replies
@@ -61,7 +61,7 @@ class PagePool:
         """The bytes that are free, or any number from `wanted` up if that many are."""
         free = self._credit
         if wanted > free:
-            available = system.available_memory()
+            available = memory.available()
             free = inf if available is None else available - MARGIN
             self._credit = min(free, _CREDIT)
         return min(free, self.limit - self.used) if paged and self.limit < inf else free

@@ -19,19 +19,19 @@ from nopal.runtime.saved import Identity
 @dataclass(eq=False, kw_only=True)
 class Foundation:
     file: ModelFile
+    identity: Identity
     hooks: Hooks
     engine: Engine
     prompter: Prompter
     drafts: bool
     draft_engine: Engine | None
-    _identity: Identity | None = None
 
     def drafter(self) -> Drafter | None:
         return Drafter(self.prompter.vocab, self.draft_engine) if self.drafts else None
 
-    def identity(self) -> Identity:
-        self._identity = self._identity or Identity.of(self.file)
-        return self._identity
+    @property
+    def engines(self) -> list[Engine]:
+        return [self.engine, *filter(None, [self.draft_engine])]
 
     def close(self) -> None:
         self.engine.close()

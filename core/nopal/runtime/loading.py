@@ -14,9 +14,11 @@ from nopal.errors import InputError
 from nopal.files import ModelFile
 from nopal.hooks.manager import Hooks, claimant, hooks_for
 from nopal.hooks.network import build_network
+from nopal.imports import importing
 from nopal.runtime.base import Foundation
 from nopal.runtime.model import Model
 from nopal.runtime.prompts import Prompter
+from nopal.runtime.saved import Identity
 from nopal.sources import resolve
 from nopal.text import Tokenizer
 from nopal.text.comparing import check_same_vocabulary
@@ -54,8 +56,10 @@ def load(
         "long_rope": long_rope,
         "prefix_cache": prefix_cache,
     }
-    with ExitStack() as on_failure:
+    with ExitStack() as on_failure, ExitStack() as held:
         file = on_failure.enter_context(open_file(path_or_name, overrides))
+        draft = draft if draft is None or draft == "lookup" else resolve(draft)
+        held.enter_context(importing)  # plugins are imported, and a fork must wait for that
         hooks = hooks_for(file, arch, plugins)
         network = build_network(file, hooks)
         make_prompter = cache(
@@ -69,6 +73,7 @@ def load(
             small, draft = _draft_engine(draft, engine, file, prompter.tokenizer)
         base = Foundation(
             file=file,
+            identity=Identity.of(file),
             hooks=hooks,
             engine=engine,
             prompter=prompter,

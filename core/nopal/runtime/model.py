@@ -73,6 +73,16 @@ class Model(Replier):
         return self._engine.threads
 
     @property
+    def weight_bytes(self) -> int:
+        """The most memory that the weights will take."""
+        return sum(engine.weights.nbytes for engine in self._base.engines)
+
+    @property
+    def disk_bytes(self) -> int:
+        """The weights that have no room in memory, and are read from the file as they are used."""
+        return sum(engine.weights.from_disk for engine in self._base.engines)
+
+    @property
     def closed(self) -> bool:
         return self._closed or self._engine.scheduler.closed
 

@@ -50,7 +50,7 @@ class Session(Replier):
         """Write the tokens and their cache to a file, for `Model.load_session`."""
         self._check_open()
         base = self._base
-        saved.save(path, base.engine, base.identity(), self._sequence, self._replies.replies)
+        saved.save(path, base.engine, base.identity, self._sequence, self._replies.replies)
 
     def reset(self) -> None:
         """Forget everything."""
@@ -75,7 +75,7 @@ class Session(Replier):
 
     def _load(self, path: object) -> None:
         base = self._base
-        self._replies.replies = saved.load(path, base.engine, base.identity(), self._sequence)
+        self._replies.replies = saved.load(path, base.engine, base.identity, self._sequence)
 
     def _empty(self, error: NopalError) -> None:
         planner = self._scheduler.planner

@@ -9,7 +9,6 @@ from weakref import ref
 
 from nopal.engine.job import State
 from nopal.errors import NopalError
-from nopal.imports import importing
 from nopal.runtime.reply import FinishReason, Piece, Reply
 from nopal.runtime.request import UNREAD_PIECES, Request
 
@@ -26,7 +25,7 @@ class Stream:
         request.reader = ref(self)
         self._reading = threading.Lock()
         self._submitted = self._cut = False
-        self._text = self._thought = self._tokens = 0  # how much has been read
+        self._text = self._thought = self._tokens = self._logprobs = 0  # how much has been read
 
     @property
     def reply(self) -> Reply:
@@ -40,11 +39,12 @@ class Stream:
             text=reply.text[: self._text],
             reasoning=reply.reasoning[: self._thought],
             tokens=reply.tokens[: self._tokens],
-            logprobs=reply.logprobs and reply.logprobs[: self._tokens],
+            logprobs=reply.logprobs and reply.logprobs[: self._logprobs],
             stats=replace(reply.stats, generated_tokens=self._tokens),
             finish_reason=reason,
             tool_calls=[],
             parsed=None,
+            stop=None,
         )
 
     @property
@@ -83,6 +83,7 @@ class Stream:
             self._text += len(piece.text)
             self._thought += len(piece.reasoning)
             self._tokens += len(piece.tokens)
+            self._logprobs += len(piece.logprobs)
             return piece
 
     def _next(self) -> Piece | None:
@@ -104,8 +105,7 @@ class Stream:
 
     async def __aiter__(self) -> AsyncGenerator[Piece, None]:
         """Read on a thread of its own, so that the loop is never waited for nor blocked."""
-        with importing:
-            import asyncio
+        import asyncio
 
         loop = asyncio.get_running_loop()
         queue: asyncio.Queue[Piece | BaseException | None] = asyncio.Queue()
