@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 
 import nopal
-from decoders import begin, decoder, ids, options, outcome
+from decoders import decoder, ids, options, outcome
 from nopal.engine.step import Step
+from streams import begin
 from tiny_transformers import IDS, build, error, outputs, save
 
 

@@ -3,7 +3,8 @@
 import pytest
 
 import nopal
-from decoders import begin, decoder, ids, options, outcome
+from decoders import decoder, ids, options, outcome
+from streams import begin
 
 ONE = options(max_tokens=1)
 

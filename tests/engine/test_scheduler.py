@@ -11,11 +11,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import nopal
-from decoders import begin, decoder, ids, options, outcome
+from decoders import decoder, ids, options, outcome
 from nopal.engine import planner
 from nopal.engine.job import State
 from nopal.engine.layout import PAGE, pages_for
 from nopal.plugin import hookimpl, ops
+from streams import begin
 
 STEMS = [ids(260, seed) for seed in range(2)]
 prompts = st.builds(

@@ -92,8 +92,8 @@ def test_an_impossible_request_names_its_size(large, monkeypatch):
 def test_a_refused_allocation_or_thread_is_an_error(large):
     code = """
         import resource
-        def starved(call):
-            resource.setrlimit(resource.RLIMIT_AS, (status("VmSize") + 12_000 << 10, -1))
+        def starved(call, kib=12_000):
+            resource.setrlimit(resource.RLIMIT_AS, (status("VmSize") + kib << 10, -1))
             try:
                 call()
             except nopal.OutOfMemoryError as error:
@@ -102,7 +102,7 @@ def test_a_refused_allocation_or_thread_is_an_error(large):
         crowded, model = (nopal.load(sys.argv[1], threads=n) for n in (40, 1))
         session, expected = model.session(), model.session().eval([1, 5])
         starved(lambda: nopal.load(sys.argv[1]))
-        starved(lambda: crowded.session().eval([1]))
+        starved(lambda: crowded.session().eval([1]), 30_000)
         starved(lambda: session.eval([5] * 4000))
         starved(lambda: session.eval([5] * 100_000, all_logits=True))
         assert (session.eval([1, 5]) == expected).all()

@@ -69,13 +69,6 @@ def options(**given):
     return {"logit_bias": {2: -np.inf}, "logprobs": 2, "seed": 0, "max_tokens": 12, **given}
 
 
-def begin(*streams):
-    """Start streams in the same step, without reading them."""
-    for stream in streams:
-        stream._submitted = True
-    streams[0]._request.scheduler.submit([stream._request for stream in streams])
-
-
 def outcome(reply):
     return reply.tokens, reply.logprobs, reply.text, reply.finish_reason
 
