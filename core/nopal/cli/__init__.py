@@ -21,6 +21,7 @@ _COMMANDS = {
     "serve": ("serve.serve", "Serve a model over OpenAI's HTTP API."),
     "batch": ("batch.batch", "Answer a file of requests in OpenAI's Batch format."),
     "embed": ("embed.embed", "Turn texts into vectors."),
+    "rerank": ("rerank.rerank", "Sort documents by how well they answer a query."),
     "tokenize": ("tokenize.tokenize", "Show the tokens of a text."),
     "pull": ("pull.pull", "Download or update a model."),
     "list": ("listing.list_models", "Show the downloaded models and the aliases."),

@@ -1,6 +1,5 @@
 """nopal embed"""
 
-import re
 from typing import Any
 
 import click
@@ -9,6 +8,7 @@ from nopal.cli import inputs, terminal
 from nopal.cli.options import lora_option, model_options, open_model
 from nopal.errors import InputError
 
+_ASKED = ("prompt", "dimensions", "pooling", "normalize", "truncate")
 _AT_ONCE = 256  # texts that share steps, and whose vectors are held together
 
 
@@ -16,6 +16,8 @@ _AT_ONCE = 256  # texts that share steps, and whose vectors are held together
 @click.argument("model")
 @click.argument("texts", metavar="[TEXT]...", nargs=-1)
 @click.option("-f", "--file", metavar="FILE", help="Read a text from each line; - is stdin.")
+@click.option("--prompt", metavar="NAME", help="One of the model's own prompts, such as query.")
+@click.option("--dimensions", type=int, metavar="N", help="Keep the first N values of a vector.")
 @click.option(
     "--pooling",
     type=click.Choice(["mean", "cls", "last"], case_sensitive=False),
@@ -32,29 +34,19 @@ def embed(
     file: str | None,
     **options: Any,
 ) -> None:
-    """Print a line of JSON for each text, with its pooled hidden state.
+    """Print a line of JSON for each text, with its vector.
 
     The texts are the arguments, or the lines of a file or a pipe that are not blank.
     """
-    found = [inputs.argument(text, "a text") for text in texts]
-    if file is not None or not (texts or inputs.on_terminal()):
-        found += [line for line in inputs.read_file(file or "-").split("\n") if line.strip()]
-    if not found:
-        raise click.UsageError("there is no text; give some as arguments, with -f or on a pipe")
-    asked = {name: options.pop(name) for name in ("pooling", "normalize", "truncate")}
+    found = inputs.texts(texts, file, "text")
+    asked = {name: options.pop(name) for name in _ASKED}
     with open_model(model, **options) as loaded:
         for start in range(0, len(found), _AT_ONCE):
             group = found[start : start + _AT_ONCE]
             try:
                 vectors = loaded.embed(group, **asked)
             except InputError as error:
-                raise _numbered(error, start) from error
+                raise inputs.numbered(error, "text", start) from error
             for text, vector in zip(group, vectors, strict=True):
                 # str() gives the fewest digits that are the same float32.
                 terminal.show_json({"text": text, "embedding": [float(str(x)) for x in vector]})
-
-
-def _numbered(error: InputError, start: int) -> InputError:
-    """The library's message, with the texts counted from 1 over the whole input."""
-    message = re.sub(r"texts\[(\d+)]", lambda at: f"text {start + int(at[1]) + 1}", str(error))
-    return InputError(message.replace("truncate=True", "--truncate"))

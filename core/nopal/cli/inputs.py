@@ -2,12 +2,15 @@
 
 import json
 import os
+import re
 import select
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, BinaryIO
+
+import click
 
 from nopal.cli import terminal
 from nopal.errors import InputError
@@ -116,3 +119,19 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         if found.setdefault(key, value) != value:
             raise ValueError(f"the key {key!r} has two different values")
     return found
+
+
+def texts(given: Sequence[str], file: str | None, noun: str) -> list[str]:
+    """The arguments, and the lines of a file or a pipe that are not blank."""
+    found = [argument(text, f"a {noun}") for text in given]
+    if file is not None or not (given or on_terminal()):
+        found += [line for line in read_file(file or "-").split("\n") if line.strip()]
+    if not found:
+        raise click.UsageError(f"there is no {noun}; give some as arguments, with -f or on a pipe")
+    return found
+
+
+def numbered(error: InputError, noun: str, start: int = 0) -> InputError:
+    """The library's message about one of `texts`, which are counted from 1 over the whole input."""
+    message = re.sub(rf"{noun}s\[(\d+)]", lambda at: f"{noun} {start + int(at[1]) + 1}", str(error))
+    return InputError(message.replace("truncate=True", "--truncate"))

@@ -96,6 +96,8 @@ class Head:
         return {v: (v.weight.array(), v.bias.array() if v.bias else 0) for v in plain}
 
     def __call__(self, pooled: Floats) -> Floats:
+        if not len(pooled):
+            return np.empty((0, self.width), np.float32)
         rows: dict[Value, Floats] = {}
         for value in self._order:
             inputs = [rows[source] for source in value.inputs]

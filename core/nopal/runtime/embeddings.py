@@ -13,7 +13,7 @@ from nopal.engine import Engine
 from nopal.engine.lora import Lora
 from nopal.errors import ContextError, InputError, ModelError
 from nopal.graph.values import Floats
-from nopal.hooks.heads import POOLINGS as POOLINGS
+from nopal.hooks.heads import POOLINGS
 from nopal.runtime.base import Foundation
 from nopal.runtime.prompts import token_ids
 
@@ -152,16 +152,3 @@ def pool(
         for index, ids in enumerate(inputs)
     )
     return vectors
-
-
-def embed(
-    engine: Engine,
-    lora: Lora | None,
-    inputs: list[list[int]],
-    pooling: str,
-    normalize: bool,
-    cancel: Event | None,
-) -> Floats:
-    found = pool(engine, lora, inputs, pooling, cancel)
-    lengths = np.linalg.norm(found, axis=1, keepdims=True) if normalize else 1
-    return np.asarray(found / np.where(lengths, lengths, 1), np.float32)
