@@ -62,8 +62,6 @@ static inline size_t np_half_bytes(int type, int size) {
     return (size_t)np_padded_head(size) / 32 * (type == NP_F16 ? 64 : 34) * NP_PAGE;
 }
 
-static inline size_t np_head_bytes(int type, int head_size) { return 2 * np_half_bytes(type, head_size); }
-
 /* Queries part-way through an online softmax. Rows of q and of sums are padded by np_padded_head. */
 typedef struct {
     int count;

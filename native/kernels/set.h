@@ -68,4 +68,5 @@ static void read_row(int type, const uint8_t *panel, int row, int columns, float
         .add_bias = add_bias, .add_product = add_product, .dot_f16 = dot_f16, .place = place,             \
         .read_row = read_row, .store = store_token, .attend = attend, .scan = scan, .norm = norm,         \
         .rotate = rotate, .activate = activate, .axpby = axpby, .multiply_add = multiply_add,         \
-        .clamp = clamp, .all_finite = all_finite, .find_above = find_above, .read = read_memory};
+        .clamp = clamp, .all_finite = all_finite, .find_above = find_above, .read = read_memory,         \
+        .score_keys = score_keys};
