@@ -27,7 +27,7 @@ static float *floats(int count) {
 }
 
 static void release_all(void) {
-    for (calls++; held_count--;) np_release(held[held_count].memory, held[held_count].bytes);
+    for (calls++; held_count--;) np_release(held[held_count].bytes, held[held_count].memory);
     held_count = 0;
 }
 
