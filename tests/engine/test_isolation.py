@@ -32,7 +32,7 @@ def test_a_partly_right_guess_reuses_as_much_as_a_wrong_one(path, start, holder)
 
 
 def test_a_guess_in_the_same_step_shares_only_whole_pages(model):
-    prompts = [ids(160), ids(159) + [7, 7], ids(140) + [7, 7]]
+    prompts = [ids(160), [*ids(159), 7, 7], [*ids(140), 7, 7]]
     streams = [model.generate(prompt, stream=True, **ONE) for prompt in prompts]
     begin(*streams)
     assert [(list(s), s.reply.stats.cached_tokens)[1] for s in streams] == [0, 128, 128]
