@@ -11,14 +11,13 @@ _BYTES = 512 << 20  # several times any cache
 def read_rate(threads: int) -> float:
     """Bytes a second: the best of several passes, since processors differ in how they read best."""
     require(_BYTES, purpose := "measuring the read rate")
-    memory, pool = allocate(_BYTES, purpose), Workers(threads)
+    memory, workers = allocate(_BYTES, purpose), Workers(threads)
     try:
         lib.np_touch(memory, _BYTES)  # untouched pages are one page
         kernels = kernel_sets()[chosen_isa()]
-        rates = [
-            lib.np_read_rate(kernels, pool.handle(), memory, _BYTES, way) for way in READINGS * 3
-        ]
+        with workers as pool:
+            rates = [lib.np_read_rate(kernels, pool, memory, _BYTES, way) for way in READINGS * 3]
         return float(max(rates))
     finally:
-        pool.close()
+        workers.leave()
         ffi.release(memory)

@@ -94,8 +94,9 @@ def _run(
     profile: bool,
 ) -> dict[str, Any]:
     def stages() -> dict[Fused, float]:
-        engine.scheduler.profile = defaultdict(float) if profile else None
-        return engine.scheduler.profile if engine.scheduler.profile is not None else {}
+        seconds = defaultdict[Fused, float](float)
+        engine.scheduler.step.profile = seconds if profile else None
+        return seconds
 
     prefills, firsts, decodes = [], [], []
     for _ in range(rounds):
@@ -108,7 +109,7 @@ def _run(
         for token in rest:
             engine.evaluate(sequence, [token])
         decodes.append(perf_counter() - start)
-        engine.scheduler.between_steps(sequence.clear)
+        engine.scheduler.call(sequence.clear)
     rate = len(rest) / median(decodes)
     run: dict[str, Any] = {
         "context": len(prompt),
