@@ -41,7 +41,8 @@ def sessions(threads: int) -> dict[str, onnxruntime.InferenceSession]:
         axes = {name: {0: "pairs", 1: "tokens"} for name in INPUTS}
         given = tuple(example[name] for name in INPUTS)
         torch.onnx.export(model, given, plain, input_names=INPUTS, dynamic_axes=axes, dynamo=False)
-        optimize_model(plain, "bert", opt_level=0).save_model_to_file(fused)
+        sizes = model.config.num_attention_heads, model.config.hidden_size
+        optimize_model(plain, "bert", *sizes, opt_level=0).save_model_to_file(fused)
         return {Path(p).stem: onnxruntime.InferenceSession(p, options) for p in (plain, fused)}
 
 

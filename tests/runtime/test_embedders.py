@@ -34,7 +34,8 @@ def test_vectors_are_those_of_sentence_transformers(tmp_path, name, options):
         < 5e-3
     )
     cut = reference.encode(TEXTS, truncate_dim=16, normalize_embeddings=True)
-    assert error(found := model.embed(TEXTS, dimensions=16), cut) < 5e-3
+    found = model.embed(TEXTS, dimensions=16)
+    assert error(found, cut) < 5e-3
     np.testing.assert_array_equal(found, [model.embed(text, dimensions=16) for text in TEXTS])
     ids = [model.embedding_tokens(text, prompt="query") for text in TEXTS]
     np.testing.assert_array_equal(

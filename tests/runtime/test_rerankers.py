@@ -1,4 +1,5 @@
 import json
+import os
 import re
 import threading
 from pathlib import Path
@@ -10,6 +11,7 @@ import pytest
 import nopal
 from commands import failure, output
 from embedders import QUERY, TEXTS, checkpoint, converted, log_odds, reranker
+from nopal.engine.step import Step
 from nopal.plugin import Reranker, hookimpl, ops
 from nopal.testing import tiny_model
 
@@ -61,6 +63,25 @@ def test_a_long_pair_is_refused_or_cut(pair, query, document):
     if model.architecture != "qwen" and not (query == LONG and document != QUERY):
         cut = reference.tokenizer(query, document, truncation=True, max_length=model.context)
         assert ids == cut["input_ids"]
+
+
+def test_a_decoder_evaluates_the_query_once_and_keeps_nothing(tmp_path, monkeypatch):
+    _, model = reranker(tmp_path, "qwen3")
+    documents, counts, prepare = ["x", "yy", "z z z"], [], Step.prepare
+
+    def counted(step, segments):
+        counts.extend(segment.count for segment in segments)
+        prepare(step, segments)
+
+    monkeypatch.setattr(Step, "prepare", counted)
+    pairs = [model.rerank_tokens(TEXTS[0], text) for text in documents]
+    shared = len(os.path.commonprefix(pairs))
+    assert shared > 40
+    for _ in range(2):
+        counts.clear()
+        model.rerank(TEXTS[0], documents)
+        assert sum(counts) == shared + sum(len(ids) - shared for ids in pairs)
+    assert model._engine.scheduler.pool.used == 0
 
 
 def test_texts_cannot_spell_control_tokens(pair):

@@ -11,6 +11,7 @@ import numpy as np
 from nopal.checks import whole
 from nopal.engine import Engine
 from nopal.engine.lora import Lora
+from nopal.engine.sequence import Scope, common
 from nopal.errors import ContextError, InputError, ModelError
 from nopal.graph.values import Floats
 from nopal.hooks.heads import POOLINGS
@@ -18,6 +19,7 @@ from nopal.runtime.base import Foundation
 from nopal.runtime.prompts import token_ids
 
 _PROMPT = "embedding.prompt."
+_WORTH_SHARING = 4  # tokens
 
 
 @contextmanager
@@ -145,10 +147,17 @@ def pool(
         elif not first:
             vectors[index] = rows[0]
 
+    sequence = partial(engine.sequence, lora, [hidden], Scope.of(cache_prompt=False))
+    held = sequence()  # the start that a decoder's inputs share, which no other call sees
+    if pooling == "last" and len(inputs) > 1 and not engine.network.encoder:
+        shared = min(common(min(inputs), max(inputs)), min(map(len, inputs)) - 1)
+        if shared >= _WORTH_SHARING:
+            engine.evaluate(held, inputs[0][:shared], cancel=cancel)
+            engine.scheduler.call(held.share)
     engine.scheduler.run(
-        engine.evaluation(
-            engine.sequence(lora, [hidden]), ids, wanted(ids), partial(receive, index), cancel
-        )
+        engine.evaluation(sequence(), ids, wanted(ids), partial(receive, index), cancel)
         for index, ids in enumerate(inputs)
     )
+    if held.tokens:
+        engine.scheduler.call(held.release)
     return vectors
