@@ -183,6 +183,17 @@ class Layer(Scope):
         answer: Rope = self._build.call("rope", layer=self)
         return answer
 
+    @property
+    def routed(self) -> bool:
+        """Whether it has experts. Any one of their tensors tells, so a missing one is named."""
+        return self.has("router") or self.has("down_experts")
+
+    def any_has(self, role: str, part: str = "weight") -> bool:
+        """Whether some layer has the tensor. Where all or none do, a missing one is so named."""
+        name = self._build.names.get(holder := self._holder(role) or role, holder)
+        names = (name.replace("{layer}", str(index)) for index in range(self.config.layers))
+        return any(f"{name}.{part}".rstrip(".") in self.file.tensors for name in names)
+
     def rotate(self, x: Value) -> Value:
         """Apply the layer's RoPE to queries or keys."""
         return ops.rope(x, self.rope, self.config.head_size)

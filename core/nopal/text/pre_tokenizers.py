@@ -45,9 +45,10 @@ _SYMBOLS = r" ?[^\s\p{L}\p{N}]+"
 _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 
 
-def _cased(suffix: str, digits: str) -> str:
-    words = f"{_LEAD}{_UPPER}*{_LOWER}+{suffix}|{_LEAD}{_UPPER}+{_LOWER}*{suffix}"
-    return rf"{words}|{digits}|{_SYMBOLS}[\r\n/]*|{_SPACES}"
+def _cased(suffix: str, digits: str, without: str = "", trailing: str = r"\r\n/") -> str:
+    upper, lower = (f"[{case}&&[^{without}]]" if without else case for case in (_UPPER, _LOWER))
+    words = f"{_LEAD}{upper}*{lower}+{suffix}|{_LEAD}{upper}+{lower}*{suffix}"
+    return rf"{words}|{digits}|{_SYMBOLS}[{trailing}]*|{_SPACES}"
 
 
 def _gpt4(digits: str, letters: str = r"\p{L}", symbols: str = _SYMBOLS) -> str:
@@ -84,6 +85,9 @@ _TABLE = {
     "minicpm5": PreTokenizer(_DIGITS, _gpt4(r"\p{N}+"), ignore_merges=True),
     "tekken pixtral": PreTokenizer(_cased("", _DIGIT), ignore_merges=True, bos=True),
     "gpt-4o llama4 kanana2 minimax-m2": PreTokenizer(_cased(f"{_CONTRACTION}?", _DIGITS)),
+    "kimi-k2": PreTokenizer(
+        r"\p{Han}+|" + _cased(f"{_CONTRACTION}?", _DIGITS, r"\p{Han}", r"\r\n"), ignore_merges=True
+    ),
     "gpt-2 phi-2 mpt olmo jais trillion gigachat mellum exaone4 a.x-4.0 granite-docling": (
         PreTokenizer(_GPT2)
     ),

@@ -19,10 +19,11 @@ from nopal.plugin import (
     ops,
 )
 from nopal_deepseek_family.aliases import ALIASES
+from nopal_deepseek_family.chat import dialect
 from nopal_deepseek_family.checkpoints import adapter_layout, convert
 from nopal_deepseek_family.latent import attention, head_size
 
-__all__ = ["adapter_layout", "attention", "convert"]
+__all__ = ["adapter_layout", "attention", "convert", "dialect"]
 
 PREFERENCE = "blk.{layer}.exp_probs_b"
 SOFTMAX, SIGMOID = 1, 2  # GGUF's numbers for the ways of scoring experts
@@ -65,9 +66,9 @@ def rope(layer: Layer) -> Rope:
 
 @hookimpl
 def feed_forward(x: Value, layer: Layer) -> Value | None:
-    if not layer.has("router"):
+    if not layer.routed:
         return None
-    file, biased = layer.file, layer.has(PREFERENCE, "bias")
+    file, biased = layer.file, layer.any_has(PREFERENCE, "bias")
     # Early files of GLM-4.7-Flash lack the key. Only routers with a sigmoid have the bias.
     function = file.get("{arch}.expert_gating_func", int, 0) or (SIGMOID if biased else SOFTMAX)
     if function not in (SOFTMAX, SIGMOID):
@@ -88,7 +89,7 @@ def feed_forward(x: Value, layer: Layer) -> Value | None:
     if (factor := file.get("{arch}.expert_weights_scale", float, 1.0)) not in (0, 1):
         weights = ops.scale(weights, factor)
     routed = layer.experts(x, chosen, weights)
-    return ops.add(routed, layer.shared_expert(x)) if layer.has("shared_down") else routed
+    return ops.add(routed, layer.shared_expert(x)) if layer.any_has("shared_down") else routed
 
 
 def _yarn_multiplier(file: ModelFile) -> float:

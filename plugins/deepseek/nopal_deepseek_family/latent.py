@@ -21,7 +21,7 @@ def attention(x: Value, layer: Layer) -> Value:
     rank, turned = layer.file.get("{arch}.attention.kv_lora_rank", int), rope.width
     if turned == c.head_size:
         raise ModelError(f"rope.dimension_count must be less than the head size, {c.head_size}")
-    if layer.has("q"):
+    if layer.any_has("q"):
         q = layer.linear(x, "q", c.heads * c.head_size)
     else:
         q = _norm(layer.linear(x, ATTN + "q_a"), layer, "q_a_norm")

@@ -10,10 +10,10 @@ import numpy as np
 from nopal.plugin import Architecture, Config, Layer, ModelFile, Rope, Value, hookimpl, ops
 from nopal_gemma_family import fourth
 from nopal_gemma_family.aliases import ALIASES
-from nopal_gemma_family.chat import *  # noqa: F403 (its hooks)
+from nopal_gemma_family.chat import chat_template, dialect
 from nopal_gemma_family.checkpoints import adapter_layout, convert
 
-__all__ = ["adapter_layout", "convert"]
+__all__ = ["adapter_layout", "chat_template", "convert", "dialect"]
 
 QKV = tuple[Value, Value, Value]
 LAYERS_OF_27B = {"gemma2": 46, "gemma3": 62}

@@ -34,12 +34,12 @@ def attention(x: Value, layer: Layer) -> Value | None:
 
 @hookimpl
 def feed_forward(x: Value, layer: Layer) -> Value | None:
-    if not layer.has("router"):
+    if not layer.routed:
         return None
     scores = layer.linear(x, "router")
     chosen = ops.top_k(scores, layer.file.get("{arch}.expert_used_count", int))
     routed = layer.experts(x, chosen, ops.softmax(ops.take(scores, chosen)))
-    return ops.add(routed, layer.shared_expert(x)) if layer.has("shared_down") else routed
+    return ops.add(routed, layer.shared_expert(x)) if layer.any_has("shared_down") else routed
 
 
 def _mamba(x: Value, layer: Layer) -> Value:
@@ -51,8 +51,9 @@ def _mamba(x: Value, layer: Layer) -> Value:
         raise ModelError(f"ssm: {inner} values are not {heads} heads in {groups} groups")
     keys, size = groups * state, inner // heads
     z, both, step = layer.linears(x, SSM + "in", [inner, inner + 2 * keys, heads])
-    bias = layer.tensor(SSM + "conv1d", part="bias") if layer.has(SSM + "conv1d", "bias") else None
-    both = ops.activate(ops.conv(both, layer.tensor(SSM + "conv1d"), bias), "silu")
+    conv = SSM + "conv1d"
+    bias = layer.tensor(conv, part="bias") if layer.any_has(conv, "bias") else None
+    both = ops.activate(ops.conv(both, layer.tensor(conv), bias), "silu")
     v, k, q = ops.split(both, [inner, keys, keys])
     step = ops.softplus(ops.add(step, layer.tensor(SSM + "dt", (heads,), "bias")))
     rate, skip = (ops.view(layer.tensor(SSM + name, part=""), [heads]) for name in "ad")

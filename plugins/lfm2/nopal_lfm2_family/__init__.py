@@ -3,10 +3,10 @@
 from collections.abc import Generator
 
 from nopal.plugin import Architecture, Layer, ModelFile, Value, hookimpl, ops
-from nopal_lfm2_family.chat import *  # noqa: F403 (its hooks)
+from nopal_lfm2_family.chat import chat_template, dialect
 from nopal_lfm2_family.checkpoints import adapter_layout, convert
 
-__all__ = ["adapter_layout", "convert"]
+__all__ = ["adapter_layout", "chat_template", "convert", "dialect"]
 
 QKV = tuple[Value, Value, Value]
 
@@ -58,7 +58,7 @@ def attention(x: Value, layer: Layer) -> Value | None:
 
 @hookimpl
 def feed_forward(x: Value, layer: Layer) -> Value | None:
-    if not layer.has("router"):
+    if not layer.routed:
         return None
     file = layer.file
     ranks = scores = ops.activate(layer.linear(x, "router"), "sigmoid")

@@ -26,10 +26,9 @@ def claims(file: ModelFile) -> bool:
 @hookimpl
 def load_config(file: ModelFile) -> Config:
     c = Config.from_file(file)
-    if not c.window:
-        return c
     pattern = file.get("{arch}.attention.sliding_window_pattern", np.ndarray)
-    windows = [c.window if local else 0 for local in pattern[: c.layers]]
+    window = file.get("{arch}.attention.sliding_window", int) if pattern.any() else 0
+    windows = [window if local else 0 for local in pattern[: c.layers]]
     return replace(c, per_layer={**c.per_layer, "window": windows})
 
 
@@ -41,17 +40,16 @@ def tensor_names() -> dict[str, str]:
 @hookimpl
 def rope(layer: Layer) -> Rope:
     full = Rope.from_file(layer.file, layer.config.head_size, "halves")
-    if layer.has("rope_freqs"):  # huge divisors stop the later pairs
-        full = full.slowed(layer.tensor("rope_freqs", (full.width // 2,)).array())
+    divisors = layer.tensor("rope_freqs", (full.width // 2,))  # huge ones stop the later pairs
     if not layer.config.window:
-        return full
+        return full.slowed(divisors.array())
     base = layer.file.get("{arch}.rope.freq_base_swa", float, 10000.0)
     return Rope.from_base(base, full.width, "halves")
 
 
 @hookimpl
 def attention(x: Value, layer: Layer) -> Value | None:
-    if not layer.has(BLOCK + "attn_gate"):
+    if not (layer.config.kv_heads and layer.any_has(BLOCK + "attn_gate")):
         return None
     c, (q, k, v) = layer.config, layer.project_qkv(x)
     mixed = layer.attend(layer.rotate(q), layer.rotate(k), v)
@@ -66,5 +64,5 @@ def block(x: Value, layer: Layer) -> Value:
         ("ffn_norm", layer.feed_forward, BLOCK + "post_ffw_norm"),
     ):
         added = branch(layer.norm(x, before))
-        x = ops.add(x, layer.norm(added, after) if layer.has(after) else added)
+        x = ops.add(x, layer.norm(added, after) if layer.any_has(after) else added)
     return x

@@ -5,10 +5,10 @@ from collections.abc import Generator
 from nopal.plugin import Architecture, Config, Layer, ModelFile, Scope, Value, hookimpl, ops
 from nopal_qwen_family import hybrid
 from nopal_qwen_family.aliases import ALIASES
-from nopal_qwen_family.chat import *  # noqa: F403 (its hooks)
+from nopal_qwen_family.chat import chat_template, dialect
 from nopal_qwen_family.checkpoints import adapter_layout, convert
 
-__all__ = ["adapter_layout", "convert"]
+__all__ = ["adapter_layout", "chat_template", "convert", "dialect"]
 
 QKV = tuple[Value, Value, Value]
 HYBRIDS = ("qwen3next", "qwen35", "qwen35moe")
@@ -64,7 +64,7 @@ def attention(x: Value, layer: Layer) -> Value | None:
 
 @hookimpl
 def feed_forward(x: Value, layer: Layer) -> Value | None:
-    if not layer.has("router"):
+    if not layer.routed:
         return None
     scores = layer.linear(x, "router")
     chosen = ops.top_k(scores, layer.file.get("{arch}.expert_used_count", int))

@@ -45,7 +45,7 @@ def delta_net(x: Value, layer: Layer, gate: Literal["silu", "sigmoid"] = "silu")
     else:
         rows = {"attn_qkv": 2 * keys + values, "attn_gate": values}
         qkv, z = _project(x, layer, "attn_qkv_gate", rows)
-    if layer.has(BLOCK + "ssm_ba"):
+    if grouped:
         both = layer.linear(x, BLOCK + "ssm_ba", 2 * heads)
         beta, alpha = ops.split(both, [heads // key_heads] * 2, heads=key_heads)
     else:
@@ -63,6 +63,6 @@ def delta_net(x: Value, layer: Layer, gate: Literal["silu", "sigmoid"] = "silu")
 
 def _project(x: Value, layer: Layer, fused: str, parts: dict[str, int]) -> tuple[Value, ...]:
     """Newer files join the matrices that read one input, and older ones keep them apart."""
-    if layer.has(BLOCK + fused):
+    if layer.has(BLOCK + fused) or not any(layer.has(BLOCK + name) for name in parts):
         return layer.linears(x, BLOCK + fused, list(parts.values()))
     return tuple(layer.linear(x, BLOCK + name, rows) for name, rows in parts.items())

@@ -25,7 +25,7 @@ def share_rounding(file: ModelFile, matrices: Mapping[str, Floats], head_size: i
     """
     strangers = []
     for name, tensor in file.tensors.items():
-        if len(tensor.shape) == 1:
+        if len(tensor.shape) == 1 or tensor.shape[-1] == 1 or name.endswith("norm.weight"):
             continue
         if name == OUTPUT or (name == EMBEDDING and OUTPUT in file.tensors):
             sources = [matrices[name]]
@@ -35,11 +35,20 @@ def share_rounding(file: ModelFile, matrices: Mapping[str, Floats], head_size: i
         if len(tensor.shape) == 2:
             flat = [m for m in sources if m.ndim == 2]
             found = [_adopt_any(tensor.array(), flat, head_size, limit)]
+            if not found[0] and _layer(name) is None:  # the checkpoint may keep it in a layer
+                flat = [m for key, m in matrices.items() if m.ndim == 2 and _layer(key)]
+                found = [_adopt_any(tensor.array(), flat, head_size, limit)]
         else:
             stacks = [m for m in sources if m.ndim == 3 and len(m) == tensor.shape[0]]
+            count = tensor.shape[0]  # or of heads, whose rows the checkpoint has in one matrix
+            tall = [m for m in sources if m.ndim == 2 and len(m) % count == 0 and len(m) > count]
+            by_head = [m.reshape(count, -1, m.shape[1]) for m in tall]
             found = [
-                _adopt_any(tensor.rows(i, i + 1).array()[0], [m[i] for m in stacks], 1, limit)
-                for i in range(tensor.shape[0])
+                any(
+                    _adopt_any(tensor.rows(i, i + 1).array()[0], [m[i] for m in some], 1, limit)
+                    for some in (stacks, by_head)
+                )
+                for i in range(count)
             ]
         if not all(found):
             strangers.append(name)
@@ -50,7 +59,9 @@ def _adopt_any(ours: Floats, sources: list[Floats], head_size: int, limit: float
     """Every source is tried, since ours may join several."""
     if sum(_adopt(ours, theirs, head_size, limit) for theirs in sources):
         return True
-    pairs = [(a, b) for m in sources for a, b in ((ours, m), (ours, m.T), (ours.T, m.T))]
+    pairs = [
+        (a, b) for m in sources for a, b in ((ours, m), (ours.T, m), (ours, m.T), (ours.T, m.T))
+    ]
     return sum(_adopt_reordered(a, b, limit) for a, b in pairs) > 0
 
 
