@@ -173,3 +173,20 @@ def test_a_loaded_model_outlives_its_file(tmp_path):
             harm()
             assert np.array_equal(model.session().eval([1, 5, 9]), expected)
             assert np.isfinite(model.embed("Hello")).all()
+
+
+ODD_STRINGS = [b"", b"\0", b"a\0", b"\0" * 7, b"\1" + b"\0" * 7 + b"a", b"x" * 256, b"x" * 257]
+
+
+@pytest.mark.parametrize("odd", [b"ordinary", *ODD_STRINGS])
+def test_a_vocabulary_is_read_string_for_string(tmp_path, odd):
+    rng = np.random.default_rng(0)
+    words = [rng.integers(1, 256, size, np.uint8).tobytes() for size in rng.integers(1, 20, 40_000)]
+    for at in (7, 20_000, 20_001, 39_999):
+        words[at] = odd
+    data = b"".join(struct.pack("<Q", len(word)) + word for word in words)
+    keys = [raw.key(name, 9, raw.array(8, len(words), data)) for name in "ab"]
+    (tmp_path / "m").write_bytes(raw.file(keys))
+    with ModelFile(tmp_path / "m") as file:
+        expected = tuple(word.decode(errors="replace") for word in words)
+        assert file.metadata["a"] == file.metadata["b"] == expected

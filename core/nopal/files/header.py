@@ -26,6 +26,7 @@ MAX_TABLE_ROWS = 1 << 30  # of a matrix, if rows are only gathered from it
 MAX_ALIGNMENT = 1 << 20
 
 _WINDOW = 256 << 10  # bytes read at a time
+_MANY_STRINGS = 1024  # which repay a pass over the window
 _STRING_OVERHEAD = 24  # its place in a list and then a tuple, and the allocator's rounding
 
 
@@ -64,6 +65,28 @@ def _what_it_is(start: bytes) -> str:
     if start[8:10] == b'{"':
         return "is a safetensors file; give the folder that holds it and its config.json"
     return f"is not a GGUF file: it starts with {start[:8]!r}"
+
+
+def _short_texts(data: memoryview, most: int) -> tuple[list[str], int]:
+    """Some of the strings that the data starts with, and their size, with no loop in Python.
+
+    It stops at one that is empty, has 256 bytes or more, or holds a NUL. Until then, the only zeros
+    are the last seven bytes of each length.
+    """
+    if most < _MANY_STRINGS:
+        return [], 0
+    codes = np.frombuffer(data, np.uint8)
+    zeros = np.flatnonzero(codes == 0)
+    zeros = zeros[: 7 * min(most, len(zeros) // 7)]
+    starts = zeros[::7] - 1
+    ends = starts + 8 + codes[starts]
+    right = (starts == np.append(0, ends)[:-1]) & (zeros[6::7] == starts + 7)
+    # The last of a run may hold a NUL, which is what ended the run.
+    if (count := int(np.append(right, False).argmin()) - 1) < 1:
+        return [], 0
+    text = codes[: ends[count - 1]].copy()
+    text[starts[:count]] = 0
+    return str(text[8:].data, "utf-8", "replace").split("\0" * 8), len(text)
 
 
 class _Parser:
@@ -164,8 +187,9 @@ class _Parser:
         """The strings that need no more reading. Vocabularies make this the loop to keep quick."""
         data, at, length_at = self.window, self.at - self.window_at, struct.Struct("<Q").unpack_from
         end = len(data)
-        found = []
-        for _ in range(most):
+        found, size = _short_texts(memoryview(data)[at:], most)
+        at += size
+        for _ in range(most - len(found)):
             if at + 8 > end or (stop := at + 8 + length_at(data, at)[0]) > end:
                 break
             found.append(data[at + 8 : stop].decode("utf-8", "replace"))
