@@ -54,6 +54,7 @@ def measure(engine: str, args: argparse.Namespace) -> dict[str, float]:
     step, reset = open_engine(engine, args)
     step(ids[:8])
     ready = time.perf_counter()
+    step(ids[8:72])  # Nopal's first step leaves the weights in the file, and its second keeps them
     reset()
     begun = time.perf_counter()
     step(ids[: args.prompt])

@@ -9,6 +9,7 @@ import pytest
 
 import nopal
 from children import linux_only, python
+from nopal.cli.options import open_model
 from nopal.engine import placement, system
 from nopal.engine.weights import Weights
 from nopal.testing import tiny_model
@@ -144,6 +145,19 @@ def test_memory_that_is_promised_to_one_model_is_not_offered_to_the_next(
     with load(write(tmp_path)) as model:
         assert placement.room() == before - weights_of(model).nbytes
     assert placement.room() == before
+
+
+@pytest.mark.parametrize(("room", "on_terminal"), [(0, True), (0, False), (float("inf"), True)])
+def test_a_terminal_is_told_of_a_model_that_runs_from_disk(
+    tmp_path, monkeypatch, capsys, room, on_terminal
+):
+    monkeypatch.setattr(placement, "SMALL_MODEL", -1)
+    monkeypatch.setattr(placement, "room", lambda: room)
+    monkeypatch.setattr("sys.stderr.isatty", lambda: on_terminal)
+    open_model(str(write(tmp_path))).close()
+    assert ("KiB of the weights do not fit" in capsys.readouterr().err) == (
+        on_terminal and not room
+    )
 
 
 def overwrite(path, other):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -10,10 +11,10 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import click
 
 import nopal
-from nopal.cli import inputs
+from nopal.cli import inputs, terminal
 from nopal.cli.progress import progress_bars
 from nopal.errors import InputError
-from nopal.sizes import parse_size
+from nopal.sizes import parse_size, size_text
 
 if TYPE_CHECKING:
     from nopal import Model
@@ -176,4 +177,10 @@ def open_model(model: str, **options: Any) -> Model:
             options["lora"] = adapter_path(options["lora"], progress=progress)
     if options.get("draft") not in (None, "lookup"):
         options["draft"] = find_model(options["draft"])
-    return nopal.load(find_model(model), **options)
+    loaded = nopal.load(find_model(model), **options)
+    if loaded.disk_bytes and sys.stderr.isatty():
+        terminal.remark(
+            f"{size_text(loaded.disk_bytes)} of the weights do not fit in memory, so the model "
+            "will run from disk, and more slowly."
+        )
+    return loaded

@@ -42,6 +42,7 @@ class Weights:
         self._spare = plan.spare
         self.nbytes = sum(map(packed_bytes, plan.held)) + plan.spare
         self.from_disk = plan.from_disk
+        self._steps = 0
         self._checksum: int | None = None
         self._packers: list[threading.Thread] = []
         self._panels: Panels | None = Panels(dict.fromkeys([*plan.held, *self._uses]))
@@ -86,13 +87,14 @@ class Weights:
         panels.check()
         # Only now, since new memory is slow to touch and the first token should not wait for that.
         panels.keep_from_now_on()
+        self._steps += 1
         if self._spare:
             self._hold_experts(panels)
 
     @property
     def filling(self) -> bool:
-        """Whether a step may have to pack panels, and so take longer than those to come."""
-        return self._open().unfilled() > 0
+        """Whether the next step is one of the two that read most of the matrices, and so is slow."""
+        return self._steps < 2 and self._open().unfilled() > 0
 
     def finish(self) -> None:
         """Wait until all that has been given memory is in it."""

@@ -6,7 +6,7 @@ from math import prod
 from nopal.checks import whole
 from nopal.engine.layout import PAGE, CacheLayout
 from nopal.engine.lowering import lower
-from nopal.engine.weights import packed_bytes
+from nopal.engine.placement import uses_of, wanted_bytes
 from nopal.graph import values
 from nopal.graph.config import MAX_CONTEXT
 from nopal.hooks.network import Network
@@ -42,9 +42,8 @@ def memory_needed(network: Network, context: int | None, kv_type: str) -> Needs:
     tokens = network.config.context if context is None else context
     whole("context", tokens, 1, MAX_CONTEXT)
     graph = values.ordered([network.logits])
-    matrices = {tensor for value in graph for tensor in value.matrices}
     vectors = {tensor for value in graph for tensor in value.vectors}
-    weights = sum(map(packed_bytes, matrices)) + sum(4 * prod(v.shape) for v in vectors)
+    weights = wanted_bytes(uses_of(graph)) + sum(4 * prod(v.shape) for v in vectors)
     layout = CacheLayout(graph, kv_type)
     cache = layout.bytes_for(tokens)
     return Needs(tokens, kv_type, weights, cache, sum(layout.page_bytes) // PAGE, weights + cache)
