@@ -17,6 +17,7 @@ from time import perf_counter
 from typing import Any, TypeVar
 from weakref import ref
 
+from nopal.engine import numa
 from nopal.engine.job import Job, State
 from nopal.engine.native import lib
 from nopal.engine.pages import PagePool
@@ -117,6 +118,7 @@ class Scheduler:
             self._thread = _thread.get_ident()
             self.workers.users.add(self)
             try:
+                numa.move_home(self.workers.threads)
                 while self._turn():
                     pass
             except BaseException as error:  # no caller may be left to wait for ever
@@ -168,7 +170,7 @@ class Scheduler:
             return
         if not ran:
             return
-        if step.tokens == step.wanted:
+        if step.typical:
             planner.cost.record(step.tokens, step.seconds)
         before, self._clock = self._clock, perf_counter()
         for segment in segments:

@@ -85,7 +85,8 @@ class Step:
     def run(self, segments: list[Segment], stopped: Callable[[], bool]) -> bool:
         """Return whether it ran to the end."""
         program, c, start = self.program, self._c, perf_counter()
-        trial = self.tokens == self.wanted and program.reader.try_next(self.tokens)
+        self.typical = self.tokens == self.wanted and not program._weights.filling
+        trial = self.typical and program.reader.try_next(self.tokens)
         timed = trial or self.profile is not None
         c.seconds = seconds = ffi.new("double[]", len(program.stages)) if timed else ffi.NULL
         while not self.run_slice():

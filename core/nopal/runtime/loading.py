@@ -9,9 +9,10 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from nopal.engine import Engine
+from nopal.engine import Engine, placement
 from nopal.errors import InputError
 from nopal.files import ModelFile
+from nopal.graph import values
 from nopal.hooks.manager import Hooks, claimant, hooks_for
 from nopal.hooks.network import build_network
 from nopal.imports import importing
@@ -114,6 +115,20 @@ def load_tokenizer(
     with open_file(path_or_name, overrides) as file:
         tokenizer: Tokenizer = Hooks(claimant(file, arch), plugins).call("tokenizer", file=file)
         return tokenizer
+
+
+def weight_bytes(
+    path_or_name: Name,
+    *,
+    arch: object = None,
+    plugins: Sequence[object] = (),
+    overrides: Mapping[str, Any] | None = None,
+) -> int:
+    """What `Model.weight_bytes` would be with memory to spare. Only the header is read."""
+    with open_file(path_or_name, overrides) as file, importing:
+        network = build_network(file, hooks_for(file, arch, plugins))
+        graph = values.ordered([network.logits, *network.stages.values()])
+        return placement.wanted_bytes(placement.uses_of(graph))
 
 
 def open_file(path_or_name: object, overrides: object) -> ModelFile:
