@@ -114,7 +114,10 @@ def embedding(model: nopal.Model, rng: random.Random) -> Case:
     texts = [prose(rng) for _ in range(rng.randint(1, 4))]
     solo = [model.embed(text).tolist() for text in texts]
     return Case(
-        "embeddings", {"input": texts}, solo, lambda got: [e["embedding"] for e in got[0]["data"]]
+        "embeddings",
+        {"model": model.path.name, "input": texts},
+        solo,
+        lambda got: [e["embedding"] for e in got[0]["data"]],
     )
 
 
@@ -212,7 +215,7 @@ def main() -> None:
     args, flags = parser.parse_args(sys.argv[1:cut]), sys.argv[cut + 1 :]
     adapters = {f"adapter{index}": path for index, path in enumerate(args.lora)}
     path, cases = solo_runs(args, adapters)
-    command = [sys.executable, "-m", "nopal", "serve", str(path), "--port", "0", *flags]
+    command = [sys.executable, "-m", "nopal", "serve", str(path), "--port", "0", "-q", *flags]
     command += [f"--lora={name}={adapter}" for name, adapter in adapters.items()]
     command += ["-t", str(args.threads)] if args.threads else []
 

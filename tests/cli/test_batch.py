@@ -10,6 +10,7 @@ import pytest
 
 from commands import PATIENCE, Terminal, failure, invoke, output, parrot_file
 from nopal.cli import inputs
+from nopal.cli.batch.weights import fingerprint
 from scripted import user
 
 CHAT = "/v1/chat/completions"
@@ -47,10 +48,11 @@ class Job:
         self.source, self.out = folder / "in é.jsonl", folder / "out.jsonl"
         self.command = ["batch", model, "-i", self.source, "-o", self.out, "-t", "1"]
 
-    def run(self, data=None):
+    def run(self, data=None, status=0):
         if data is not None:
             self.source.write_bytes(data.encode() if isinstance(data, str) else data)
-        assert output(*self.command) == ""
+        done = invoke(*self.command)
+        assert (done.exit_code, done.stdout) == (status, ""), done.stderr
         return rows(self.out.read_text())
 
 
@@ -115,13 +117,13 @@ def test_a_bad_row_gets_an_error_row_once_and_the_rest_go_on(job, monkeypatch):
     assert row["response"]["status_code"] == 400
     assert row["error"]["code"] == "context_length_exceeded"
     assert invoke(*job.command).stderr.endswith(f"2 answered, {len(bad)} failed\n")
-    assert job.run() == results
+    assert sorted(map(json.dumps, job.run())) == sorted(map(json.dumps, results))
 
 
 def test_no_depth_of_nesting_ends_the_job(job):
     depths = range(sys.getrecursionlimit() - 150, sys.getrecursionlimit())
     lines = (request(str(n), messages="@").replace('"@"', "[" * n + "]" * n) for n in depths)
-    assert [bool(row["error"]) for row in job.run("".join(lines))] == [True] * 150
+    assert [bool(row["error"]) for row in job.run("".join(lines), 1)] == [True] * 150
 
 
 @pytest.mark.parametrize("form", SAVED_AS)
@@ -139,7 +141,9 @@ def test_an_output_that_ends_anywhere_is_finished(job):
     for end in (0, 1, first - 1, first, first + 1, data.index("é".encode()) + 1, len(data) - 1):
         job.out.write_bytes(data[:end])
         assert gist(job.run()) == whole
-        assert job.out.read_bytes().startswith(data[: data.rfind(b"\n", 0, end) + 1])
+        lines = data[: data.rfind(b"\n", 0, end) + 1].splitlines(keepends=True)
+        kept = b"".join(line for line in lines if b'"error": null' in line)
+        assert job.out.read_bytes().startswith(kept)
 
 
 @pytest.mark.parametrize(("stop", "status"), [(signal.SIGKILL, -9), (signal.SIGINT, 130)])
@@ -163,14 +167,16 @@ def test_a_file_that_is_not_this_jobs_output_is_left_alone(job, tmp_path):
     job.run(request("a"))
     before = job.out.read_bytes()
     other = parrot_file(tmp_path / "other.gguf", "la")
-    assert "another request or model" in failure("batch", other, *job.command[2:])
+    assert "from another model" in failure("batch", other, *job.command[2:])
     job.source.write_text(request("a", messages=user("changed")))
     assert "custom_id 'a' from another request" in failure(*job.command)
     with job.out.open() as held:
         fcntl.flock(held, fcntl.LOCK_EX)
         assert "another job is writing" in failure(*job.command)
     assert job.out.read_bytes() == before
-    for text in ("my notes", '{"my": "settings"}', request("a")):
+    theirs = {"id": "batch_req_" + "a" * 32, "custom_id": "a", "error": {"code": "expired"}}
+    foreign = ("my notes", '{"my": "settings"}', "{draft: 1}", '{"id": 4', "\0\0", "{\n}")
+    for text in (*foreign, request("a"), request("a")[:-9], json.dumps(theirs)):
         job.out.write_text(text)
         assert "line 1 is not a result" in failure(*job.command)
         assert job.out.read_text() == text
@@ -186,8 +192,8 @@ def test_memory_does_not_grow_with_the_file(job):
         job.source.write_text("".join(f'{{"custom_id": "{n:05000}"}}\n' for n in range(count)))
         tracemalloc.start()
         try:
-            output(*job.command)
-            output(*job.command)
+            failure(*job.command)
+            failure(*job.command)
             return tracemalloc.get_traced_memory()[1]
         finally:
             tracemalloc.stop()
@@ -198,7 +204,106 @@ def test_memory_does_not_grow_with_the_file(job):
 
 def test_no_web_framework_is_needed(job):
     job.source.write_text(request("a"))
-    absent = "dict.fromkeys(['fastapi', 'starlette', 'uvicorn', 'llguidance'])"
+    absent = "dict.fromkeys(['starlette', 'uvicorn', 'llguidance'])"
     code = f"import sys; sys.modules |= {absent}; from nopal.cli import main; main()"
     subprocess.run([sys.executable, "-c", code, *job.command], check=True, timeout=PATIENCE)
     assert [row["error"] for row in rows(job.out.read_text())] == [None]
+
+
+def test_other_weights_under_the_same_name_are_refused(tmp_path, path):
+    (copy := tmp_path / "m.gguf").write_bytes(data := path.read_bytes())
+    job = Job(tmp_path, copy)
+    before = job.run(request("a"))
+    copy.write_bytes(data[:-1000] + bytes([data[-1000] ^ 1]) + data[-999:])
+    for text in (request("a") + request("b"), request("b")):
+        job.source.write_text(text)
+        assert "its weights or its adapter differ" in failure(*job.command)
+    assert rows(job.out.read_text()) == before
+
+
+def test_an_adapter_is_known_by_its_contents(tmp_path, path):
+    def of(weights, config="{}"):
+        (tmp_path / "adapter_model.safetensors").write_text(weights)
+        (tmp_path / "adapter_config.json").write_text(config)
+        return fingerprint(path, tmp_path)
+
+    assert len({fingerprint(path, None), of("a"), of("b"), of("a", '{"r": 2}'), of("a")}) == 4
+
+
+def test_an_output_of_the_first_release_is_finished(job, tmp_path, path):
+    """This row is as 0.1.0 wrote it, less most of its body."""
+    (link := tmp_path / "m.gguf").symlink_to(path)
+    job.command[1] = link
+    old = (
+        '{"id": "batch_req_028e64bdd4dbe5dd0f731d4671a7efe5", "custom_id": "a", "response": '
+        '{"status_code": 200, "request_id": "req_028e64bdd4dbe5dd0f731d4671a7efe5", "body": {}}, '
+        '"error": null}\n'
+    )
+    job.out.write_text(old)
+    assert [row["custom_id"] for row in job.run(request("a") + request("b"))] == ["a", "b"]
+    assert job.out.read_text().startswith(old)
+
+
+def test_a_failed_row_runs_again_once_it_is_mended(job, tmp_path):
+    job.out.symlink_to(real := tmp_path / "real.jsonl")
+    bad = request("b", messages=user("a"), max_tokens="many") + "oops\n"
+    assert len(job.run(bad, status=1)) == 2
+    (good,) = (row for row in job.run(request("a") + bad) if row["error"] is None)
+    real.chmod(0o600)
+    results = job.run(request("a") + request("b") + request("c"))
+    assert sorted((r["custom_id"], r["error"]) for r in results) == [(id, None) for id in "abc"]
+    assert (results[0], job.out.is_symlink(), real.stat().st_mode & 0o777) == (good, True, 0o600)
+
+
+def test_a_row_that_failed_for_an_option_runs_again(job):
+    job.source.write_text(request("a"))
+    assert "every request failed; the last: " in failure(*job.command, "-c", 8)
+    assert [row["error"] for row in job.run()] == [None]
+
+
+@pytest.mark.parametrize("form", [*SAVED_AS.keys() - {"joined files"}])
+@pytest.mark.parametrize("indent", [None, 2])
+def test_an_array_is_taken_as_lines_are(job, form, indent):
+    lines = request("a") + request("é", messages=user("x" * 99_000)) + request("b") + "7\n"
+    clean = gist(row | {"custom_id": str(row["custom_id"])} for row in job.run(lines))
+    job.out.unlink()
+    array = json.dumps([*map(json.loads, lines.split("\n")[:-1])], indent=indent)
+    results = job.run(SAVED_AS[form](array + "\n"))
+    assert gist(row | {"custom_id": str(row["custom_id"])} for row in results) == clean
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("[{}, {", "request 2 is not valid"),
+        ("[{} {}]", "Expecting ','"),
+        ("[{}]\n[]", "more after"),
+    ],
+)
+def test_a_broken_array_is_refused_whole(job, text, cause):
+    job.source.write_text(text)
+    assert cause in failure(*job.command)
+    assert not job.out.exists()
+
+
+def test_a_whole_number_may_be_written_with_a_point(job):
+    (row,) = job.run(request(4.0, messages=user("a"), max_tokens=4.0, n=2.0, seed=1.0, top_k=9.0))
+    assert (repr(row["custom_id"]), len(row["response"]["body"]["choices"])) == ("4", 2)
+
+
+def test_a_row_with_no_content_is_refused(job):
+    empty = (None, "", " \n", [], [{"type": "text", "text": ""}])
+    text = "".join(request(n, messages=user(content)) for n, content in enumerate(empty))
+    text += request("p", "/v1/completions", prompt="") + request("r", "/v1/responses", input=" ")
+    text += request("e", "/v1/embeddings", input=["a", ""])
+    assert ["has no content" in row["error"]["message"] for row in job.run(text, 1)] == [True] * 8
+
+
+def test_a_row_can_keep_its_cache_apart(path):
+    extras = [{"cache_salt": "a"}, {"cache_salt": "b"}, {"cache_salt": "a"}]
+    extras += [{"cache_prompt": False}, {}, {"cache_prompt": False}]
+    body = {"messages": user("x" * 300), "max_tokens": 1}
+    text = "".join(request(n, **body, **extra) for n, extra in enumerate(extras))
+    results = rows(output("batch", path, "-i", "-", "-o", "-", "--parallel", 1, input=text))
+    details = (row["response"]["body"]["usage"]["prompt_tokens_details"] for row in results)
+    assert [n for n, each in enumerate(details) if each["cached_tokens"]] == [2]

@@ -13,15 +13,15 @@ from hypothesis import strategies as st
 
 import nopal
 from nopal.cli.serve import serve
-from nopal.server.calls import Catalog, answer
 from nopal.server.encoding import BLOCK, blocks, whole
 from nopal.server.failures import Failure
+from nopal.server.routes import answer
 from scripted import chatml_file, endless, user
-from served import pausing, serving, until
+from served import catalog_of, pausing, serving, until
 
 
 def test_calls_import_no_http_machinery():
-    code = "import sys, nopal.server.calls; print({'starlette', 'uvicorn'} & {*sys.modules})"
+    code = "import sys, nopal.server.routes; print({'starlette', 'uvicorn'} & {*sys.modules})"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
 
 
@@ -36,7 +36,7 @@ def test_a_stream_is_answered_whole(model, call):
 )
 def test_a_bad_url_or_body_is_a_failure(model, path, body, status):
     with pytest.raises(Failure) as caught:
-        answer(Catalog("tiny", model), path, body)
+        answer(catalog_of(model), path, body)
     assert caught.value.status == status
 
 
@@ -45,7 +45,7 @@ def test_a_call_can_be_cancelled(model, served, steer):
     steer(lambda: pausing(lambda: (cancel.set(), release.wait(30))))
     request = {"prompt": "Hi", "max_tokens": 1000, "logit_bias": endless(model)}
     with pytest.raises(nopal.CancelledError):
-        answer(Catalog("tiny", served), "/v1/completions", request, cancel)
+        answer(catalog_of(served), "/v1/completions", request, cancel)
     release.set()
     until(lambda: served.streams[-1].reply.finish_reason == "cancelled")
 

@@ -61,6 +61,6 @@ def test_a_round_of_tools(model, llm, steer):
 def test_embeddings_name_the_setting_to_change_and_then_work(model, address):
     texts = ["Hi", "Hello world"]
     with pytest.raises(openai.BadRequestError, match="check_embedding_ctx_length=False"):
-        OpenAIEmbeddings(**address).embed_documents(texts)
-    embeddings = OpenAIEmbeddings(check_embedding_ctx_length=False, **address)
+        OpenAIEmbeddings(model="tiny", **address).embed_documents(texts)
+    embeddings = OpenAIEmbeddings(model="tiny", check_embedding_ctx_length=False, **address)
     assert embeddings.embed_documents(texts) == model.embed(texts).tolist()

@@ -132,7 +132,9 @@ def test_a_response_of_many_blocks_is_whole(model, server):
     "bad", ["x" * 2000, [], [-1], [1.5], [10**6], "\ud800", None], ids=range(7)
 )
 def test_the_input_that_spoils_a_batch_is_named(server, path, name, bad):
-    status, answer = server.ask("POST", f"/v1/{path}", {name: ["Hi"] * 17 + [bad, "Hi"]})
+    status, answer = server.ask(
+        "POST", f"/v1/{path}", {"model": "tiny", name: ["Hi"] * 17 + [bad, "Hi"]}
+    )
     assert (status, answer["error"]["param"]) == (400, f"{name}[17]")
     assert answer["error"]["message"].startswith(f"{name}[17]")
     assert (answer["error"]["code"] == "context_length_exceeded") == (bad == "x" * 2000)
@@ -140,18 +142,20 @@ def test_the_input_that_spoils_a_batch_is_named(server, path, name, bad):
 
 @pytest.mark.parametrize("encoding", [{}, {"encoding_format": "float"}])
 def test_embeddings_equal_the_library(model, client, encoding):
-    got = client.embeddings.create(model="m", input=["Hi", "Hello world"], **encoding)
+    got = client.embeddings.create(model="tiny", input=["Hi", "Hello world"], **encoding)
     np.testing.assert_array_equal(
         [e.embedding for e in got.data], model.embed(["Hi", "Hello world"])
     )
     assert got.usage.prompt_tokens == 5
-    with pytest.raises(openai.BadRequestError, match="64 dimensions"):
-        client.embeddings.create(model="m", input="Hi", dimensions=8)
+    short = client.embeddings.create(model="tiny", input="Hi", dimensions=8, **encoding)
+    assert short.data[0].embedding == model.embed("Hi", dimensions=8).tolist()
+    with pytest.raises(openai.BadRequestError, match="dimensions"):
+        client.embeddings.create(model="tiny", input="Hi", dimensions=65)
 
 
 def test_an_embedding_takes_the_librarys_options(model, call):
     options = {"pooling": "last", "normalize": False, "truncate": True}
-    got = call("embeddings", input="x" * 2000, **options)
+    got = call("embeddings", model="tiny", input="x" * 2000, **options)
     assert got["data"][0]["embedding"] == model.embed("x" * 2000, **options).tolist()
     assert got["usage"]["prompt_tokens"] == 1024
 
@@ -162,7 +166,6 @@ def test_an_embedding_takes_the_librarys_options(model, call):
     [
         ({"response_format": {"type": "json_object", "schema": {"uniqueItems": True}}}, "unique"),
         ({"web_search_options": {}}, "web_search_options is not supported"),
-        ({"store": True}, "store"),
         ({"temperature": -1}, "temperature"),
         ({"n": 0}, "n: "),
         ({"top_logprobs": 2}, "top_logprobs"),

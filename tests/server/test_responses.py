@@ -8,7 +8,7 @@ import pydantic
 import pytest
 from openai.types.responses import Response, ResponseStreamEvent
 
-from nopal.server.responses import Responding
+from nopal.server.apis.responses import _Request
 from scripted import WEATHER, endless, saying, user
 
 TOOL = {"type": "function", **WEATHER["function"]}
@@ -102,14 +102,16 @@ def test_a_run_of_items_is_one_turn():
         *map(call, "ab"),
         {"type": "function_call_output", "call_id": "a", "output": "1"},
         call("c"),
+        {"role": "assistant", "content": "More"},
     ]
     function = {"type": "function", "function": {"name": "f", "arguments": "{}"}}
     a, b, c = ({"id": id, **function} for id in "abc")
-    assert Responding.of({"input": items}).messages() == [
-        {"role": "user", "content": [{"type": "text", "text": "Hi"}]},
-        {"role": "assistant", "content": "Wait.", "reasoning_content": "Hm", "tool_calls": [a, b]},
-        {"role": "tool", "tool_call_id": "a", "content": "1"},
-        {"role": "assistant", "content": "", "tool_calls": [c]},
+    hi, wait, one, more = ({"type": "text", "text": text} for text in ("Hi", "Wait.", "1", "More"))
+    assert _Request.of({"input": items}).messages() == [
+        {"role": "user", "content": [hi]},
+        {"role": "assistant", "content": [wait], "reasoning_content": "Hm", "tool_calls": [a, b]},
+        {"role": "tool", "tool_call_id": "a", "content": [one]},
+        {"role": "assistant", "content": [more], "tool_calls": [c]},
     ]
 
 
@@ -127,11 +129,11 @@ def test_truncation_drops_old_turns(client):
         ({"previous_response_id": "resp_1"}, "nothing is stored"),
         ({"conversation": "conv_1"}, "nothing is stored"),
         ({"background": True}, "background"),
-        ({"tools": [{"type": "web_search"}]}, "tools.0..type .* 'web_search'"),
+        ({"tool_choice": {"type": "web_search"}}, "tool_choice.type .* 'web_search'"),
         ({"input": [{"type": "item_reference", "id": "x"}]}, "input.0..type"),
-        ({"input": user([{"type": "input_image"}])}, "input.0..content.0..type .* 'input_image'"),
-        ({"input": user([{"type": "input_text"}])}, "text must be a string"),
-        ({"input": 5}, "input must be"),
+        ({"input": user([{"type": "input_file"}])}, "input.0..content.0..type .* 'input_file'"),
+        ({"input": user([{"type": "input_text"}])}, "input.0..content.0..text: Field required"),
+        ({"input": 5}, "input: .* list"),
         ({"input": []}, "empty"),
         ({"include": ["message.output_text.logprobs"]}, "include"),
     ],
@@ -139,3 +141,35 @@ def test_truncation_drops_old_turns(client):
 def test_what_cannot_be_honoured_gets_400(client, fields, cause):
     with pytest.raises(openai.BadRequestError, match=cause):
         client.responses.create(**{"model": "m", "input": "Hi"} | fields, stream=True)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_the_tools_that_codex_offers(model, client, steer, stream):
+    def output(*parts, **fields):
+        steer(lambda: saying(model, *parts))
+        got = client.responses.create(model="m", tools=tools, stream=stream, **fields)
+        if stream:
+            checked(events := list(got))
+            got = events[-1].response
+        assert [tool.type for tool in got.tools] == ["namespace", "custom"]
+        return got.output
+
+    def calling(name, **arguments):
+        return json.dumps({"name": name, "arguments": arguments})
+
+    tools = [
+        {"type": "web_search"},
+        {"type": "namespace", "name": "sky", "description": "", "tools": [TOOL]},
+        {"type": "custom", "name": "patch"},
+    ]
+    hints = {"text": {"verbosity": "low"}, "include": ["reasoning.encrypted_content"]}
+    calls = calling("sky__weather", city="Oslo"), "\n", calling("patch", input="+a\n")
+    look, patch = output(*calls, input="Hi", **hints)
+    assert (look.namespace, look.name) == ("sky", "weather")
+    assert json.loads(look.arguments) == {"city": "Oslo"}
+    assert (patch.type, patch.name, patch.input) == ("custom_tool_call", "patch", "+a\n")
+    results = [
+        {"type": f"{c.type}_output", "call_id": c.call_id, "output": "1"} for c in (look, patch)
+    ]
+    (answer,) = output("Done", input=[*user("Hi"), look, patch, *results])
+    assert answer.content[0].text == "Done"

@@ -12,7 +12,7 @@ import pytest
 import nopal
 from nopal.server.runner import listen
 from scripted import chatml_file, endless
-from served import Address, Steered, pausing, serving, until
+from served import Address, Steered, generating, pausing, serving, until
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client on /v1/completions
 SHORT = {"prompt": "Hi", "max_tokens": 2}
@@ -37,7 +37,7 @@ def held(model):
 
 
 def test_a_key_is_required_for_all_but_health(model):
-    with serving(model, api_key="secret") as server:
+    with serving(model, api_keys=["secret"]) as server:
         assert server.client("secret").models.list().data
         with pytest.raises(openai.AuthenticationError):
             server.client("secre").models.list()
@@ -50,7 +50,7 @@ def test_a_web_page_is_refused_unless_its_origin_is_allowed(model):
     page = "http://localhost:3000"
     with serving(model) as server:
         assert server.ask("POST", "/v1/completions", SHORT, Origin=page)[0] == 403
-    with serving(model, origins=[page], api_key="secret") as server:
+    with serving(model, origins=[page], api_keys=["secret"]) as server:
         headers = {"Origin": page, "Access_Control_Request_Method": "POST"}
         with closing(server.send("OPTIONS", "/v1/completions", **headers)) as preflight:
             assert preflight.getresponse().getheader("Access-Control-Allow-Origin") == page
@@ -106,7 +106,7 @@ def test_the_choices_of_a_request_run_at_once(model):
 
 
 def test_keep_alives_are_sent_before_the_first_token(held):
-    with serving(held, keep_alive=0.01) as server:
+    with serving(held, beat_seconds=0.01) as server:
         response = server.send("POST", "/v1/completions", {**SHORT, "stream": True}).getresponse()
         assert response.readline() == b": keep-alive\n"
         held.release.set()
@@ -127,7 +127,7 @@ def test_a_failure_after_a_stream_has_started_reaches_the_client(model):
 
 
 def test_sigterm_ends_a_busy_server_cleanly(model):
-    command = [*NOPAL, "serve", model.path, "--port", "0", "-t", "1", "-c", str(1 << 17)]
+    command = [*NOPAL, "serve", model.path, "--port", "0", "-q", "-t", "1", "-c", str(1 << 17)]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         try:
             port = re.search(r"http://127\.0\.0\.1:(\d+)/v1", process.stderr.readline())[1]
@@ -155,3 +155,44 @@ def test_a_port_that_is_taken_gets_one_clear_message(model):
     assert done.returncode != 0
     assert "cannot listen" in done.stderr
     assert "Traceback" not in done.stderr
+
+
+@pytest.mark.parametrize("path", generating(""))
+def test_every_api_shares_the_queue_and_cancels_on_a_disconnect(held, path):
+    held.steer = lambda wait=held.steer: wait() | {"max_tokens": 9999}
+    with serving(held, sessions=1, queue=0) as server:
+        with closing(server.send("POST", path, generating("Hi")[path] | {"stream": True})):
+            assert held.entered.wait(30)
+            assert server.ask("POST", path, generating("Hi")[path])[0] == 429
+        server.wait_for(running=0)
+        held.release.set()
+        until(lambda: held.streams[0].reply.finish_reason == "cancelled")
+
+
+def test_the_log_has_a_line_for_each_request_and_none_of_its_text(model):
+    lines = []
+    with serving(model, log=lines.append) as server:
+        for path, body in generating("secret").items():
+            server.ask("POST", path, body | {"model": "secret", "logit_bias": endless(model)})
+        server.ask("POST", "/v1/completions", {"secret": 1})
+        server.ask("SECRET", "/secret?secret")
+        server.ask("GET", "/v1/models/secret")
+        server.post("/v1/completions", b"{}", missing=1).close()
+        until(lambda: len(lines) == 10)
+    assert "secret" not in "".join(lines).lower()
+    for line, path in zip(lines, generating(""), strict=False):
+        counts = r"prompt=\d+ cached=\d+ generated=1 .*prefill=[\d.]+s .*total=[\d.]+s"
+        assert re.fullmatch(rf"[\dT:-]+ POST {path} 200 model=tiny {counts}", line)
+    assert [line.split()[1:4] for line in lines[6:9]] == [
+        ["POST", "/v1/completions", "400"],
+        ["-", "-", "404"],
+        ["GET", "/v1/models/{name}", "200"],
+    ]
+
+
+def test_a_completions_markers_are_tokens_unless_it_says_otherwise(model):
+    with serving(model) as server:
+        for special in (None, False):
+            body = {"prompt": "<|im_start|>", "max_tokens": 0, "special": special}
+            count = server.ask("POST", "/v1/completions", body)[1]["usage"]["prompt_tokens"]
+            assert count == len(model.tokenizer.encode("<|im_start|>", special=special is None))

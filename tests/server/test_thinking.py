@@ -4,21 +4,15 @@ import re
 
 import pytest
 
-import nopal
-from nopal.testing import tiny_model
-from scripted import CHATML, saying, user
+from scripted import saying, user
+from served import serving
 
 THOUGHT = ("<think>", "Hm?", "</think>", "4")
 
 
 @pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    unthinking = "{% if enable_thinking is false %}<think></think>{% endif %}"
-    metadata = {"tokenizer.chat_template": "{{ mood or '' }}" + CHATML + unthinking}
-    controls = ("<|im_start|>", "<|im_end|>", "<think>", "</think>")
-    tiny = tiny_model("llama", control_tokens=controls, metadata=metadata, context=1024)
-    with nopal.load(tiny.write(tmp_path_factory.mktemp("m") / "m.gguf"), threads=1) as model:
-        yield model
+def model(thinker):
+    return thinker
 
 
 def test_a_thought_is_reasoning_content(model, client, steer):
@@ -82,3 +76,17 @@ def test_a_reply_stops_at_a_token_id(model, call, steer):
 )
 def test_a_grammar_holds(call, fields):
     assert re.fullmatch("[12]{3}", call("completions", prompt="Hi", **fields)["choices"][0]["text"])
+
+
+def test_the_servers_defaults_give_way_to_a_request(model):
+    def prompt_tokens(**fields):
+        body = {"messages": user("Hi"), "max_tokens": 1, **fields}
+        return server.ask("POST", "/v1/chat/completions", body)[1]["usage"]["prompt_tokens"]
+
+    on, off = (len(model.chat_tokens(user("Hi"), think=think)) for think in (True, False))
+    with serving(model, think=False, truncate=True) as server:
+        assert prompt_tokens() == off != on == prompt_tokens(reasoning_effort="low")
+        assert prompt_tokens(chat_template_kwargs={"enable_thinking": True}) == on
+        long = {"model": "tiny", "input": "x" * 2000}
+        assert server.ask("POST", "/v1/embeddings", long)[0] == 200
+        assert server.ask("POST", "/v1/embeddings", long | {"truncate": False})[0] == 400

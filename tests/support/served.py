@@ -10,17 +10,28 @@ from dataclasses import dataclass
 
 import openai
 
+from nopal.server.catalog import Catalog
 from nopal.server.runner import Server, listen
 from nopal.server.settings import Settings
+from nopal.server.slots import Slot
+
+PNG = (  # of one pixel
+    "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAA"
+    "DUlEQVR42mNk+M9QDwADhgGAWjR9awAAAABJRU5ErkJggg=="
+)
 
 
 @dataclass
 class Address:
     port: int
 
+    @property
+    def url(self):
+        return f"http://127.0.0.1:{self.port}"
+
     def client(self, api_key="none"):
         return openai.OpenAI(
-            base_url=f"http://127.0.0.1:{self.port}/v1",
+            base_url=f"{self.url}/v1",
             api_key=api_key,
             max_retries=0,
             timeout=60,
@@ -94,9 +105,18 @@ def pausing(wait):
     return {"logits_processor": processor}
 
 
+def catalog_of(model, adapters=None):
+    """A model that is loaded already, under the name tiny."""
+    slot = Slot("tiny", model.path, {"context": model.context}, dict.fromkeys(adapters or ()))
+    slot.load = lambda: {"tiny": model, **(adapters or {})}
+    return Catalog([slot])
+
+
 @contextmanager
 def serving(model, adapters=None, **settings):
-    server = Server(model, Settings(name="tiny", **settings), adapters)
+    """`model` may be a whole catalog."""
+    catalog = model if isinstance(model, Catalog) else catalog_of(model, adapters)
+    server = Server(catalog, Settings(**settings))
     with listen("127.0.0.1", 0) as listener:
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 15)  # not megabytes
         thread = threading.Thread(target=server.run, args=([listener],))
@@ -106,3 +126,16 @@ def serving(model, adapters=None, **settings):
         finally:
             server.should_exit = True
             thread.join()
+
+
+def generating(text):
+    """The least body of each route that writes a reply to this text."""
+    messages, short = [{"role": "user", "content": text}], {"options": {"num_predict": 1}}
+    return {
+        "/v1/chat/completions": {"messages": messages, "max_tokens": 1},
+        "/v1/completions": {"prompt": text, "max_tokens": 1},
+        "/v1/responses": {"input": text, "max_output_tokens": 1},
+        "/v1/messages": {"messages": messages, "max_tokens": 1},
+        "/api/chat": {"messages": messages, "stream": False, **short},
+        "/api/generate": {"prompt": text, "stream": False, **short},
+    }

@@ -1,17 +1,25 @@
 """nopal serve"""
 
+import ipaddress
+import os
 import signal
+from collections import Counter
+from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from nopal.cli.options import model_options, open_model
+from nopal.cli import terminal
+from nopal.cli.options import find_model, model_options
 from nopal.cli.progress import progress_bars
 from nopal.errors import NopalError
 
 if TYPE_CHECKING:
-    from nopal import Model
+    from nopal.server.catalog import Catalog
+
+KEY_VARIABLE = "NOPAL_API_KEY"
+_FOR_EVERY_MODEL = ("threads", "context", "kv_type", "prefix_cache")
 
 
 def _adapters(_: click.Context, __: click.Parameter, given: tuple[str, ...]) -> dict[str, str]:
@@ -29,16 +37,55 @@ def _adapters(_: click.Context, __: click.Parameter, given: tuple[str, ...]) -> 
     return adapters
 
 
-def _adapted(model: "Model", adapters: dict[str, str]) -> dict[str, "Model"]:
+def _keys(_: click.Context, __: click.Parameter, given: tuple[str, ...]) -> list[str]:
+    """A key that is empty usually comes from an unset variable, and must not open the server."""
+    keys = list(given)
+    if not keys and KEY_VARIABLE in os.environ:
+        keys = os.environ[KEY_VARIABLE].split() or [""]
+    if not all(key.strip() for key in keys):
+        source = "a key" if given else KEY_VARIABLE
+        raise click.BadParameter(f"{source} is empty; give a key, or leave it out to require none")
+    if not all(key.isascii() and key.split() == [key] for key in keys):
+        raise click.BadParameter("give one word of ASCII characters")
+    return keys
+
+
+def _names(models: tuple[str, ...]) -> dict[str, str]:
+    """A file goes by its own name, unless another has the same. Anything else goes as given."""
+    short = {model: Path(model).name if model.endswith(".gguf") else model for model in models}
+    counts = Counter(short.values())
+    return {name if counts[name] == 1 else model: model for model, name in short.items()}
+
+
+def _catalog(
+    models: tuple[str, ...], adapters: dict[str, str], options: dict[str, Any], allow_pull: bool
+) -> "Catalog":
+    """Fetch what must be fetched. The options that describe one model are for the first."""
+    from nopal.server.catalog import Catalog
+    from nopal.server.slots import Slot
     from nopal.sources import adapter_path
 
-    with progress_bars() as progress:
-        paths = {name: adapter_path(path, progress=progress) for name, path in adapters.items()}
-    return {name: model.with_lora(path) for name, path in paths.items()}
+    named, small = _names(models), options.get("draft") not in (None, "lookup")
+    for_all = _FOR_EVERY_MODEL if small else (*_FOR_EVERY_MODEL, "draft")
+    shared = {name: value for name, value in options.items() if name in for_all}
+    if not models and (adapters or any(options[name] for name in options.keys() - for_all)):
+        raise click.UsageError(
+            "give the MODEL that --lora, --draft, --chat-template, --long-rope, --arch, --plugin "
+            "or --override-kv is for"
+        )
+    for name in adapters.keys() & named.keys():
+        message = f"{name!r} is a model's own name; give the adapter as NAME=PATH"
+        raise click.BadParameter(message, param_hint="--lora")
+    slots = [Slot(name, find_model(model), shared) for name, model in named.items()]
+    if slots:
+        slots[0].options = options | ({"draft": find_model(options["draft"])} if small else {})
+        with progress_bars() as progress:
+            slots[0].adapters = {n: adapter_path(p, progress=progress) for n, p in adapters.items()}
+    return Catalog(slots, shared if allow_pull or not models else None)
 
 
 @click.command()
-@click.argument("model")
+@click.argument("models", metavar="[MODEL]...", nargs=-1)
 @click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
 @click.option(
     "--port",
@@ -48,7 +95,20 @@ def _adapted(model: "Model", adapters: dict[str, str]) -> dict[str, "Model"]:
     help="0 picks a free port.",
 )
 @click.option(
-    "--api-key", envvar="NOPAL_API_KEY", show_envvar=True, help="Require this bearer token."
+    "--api-key",
+    "api_keys",
+    multiple=True,
+    metavar="KEY",
+    callback=_keys,
+    help="Require a key. May be repeated, and each key has a cache of its own.  "
+    f"[default: the words of {KEY_VARIABLE}]",
+)
+@click.option(
+    "--allow-host",
+    "hosts",
+    multiple=True,
+    metavar="NAME",
+    help="Also answer to this name in the Host header, as behind a proxy. May be repeated.",
 )
 @click.option(
     "--allow-origin",
@@ -57,6 +117,18 @@ def _adapted(model: "Model", adapters: dict[str, str]) -> dict[str, "Model"]:
     metavar="ORIGIN",
     help="Let web pages from this origin call the server. May be repeated.",
 )
+@click.option("--allow-pull", is_flag=True, help="Let clients download models, at /api/pull.")
+@click.option(
+    "--think/--no-think",
+    default=None,
+    help="For requests that do not say.  [default: as the model's template does]",
+)
+@click.option(
+    "--truncate",
+    is_flag=True,
+    help="Cut a text that is too long to embed or rerank, for requests that do not say.",
+)
+@click.option("-q", "--quiet", is_flag=True, help="Log no line for each request.")
 @click.option(
     "--sessions",
     type=click.IntRange(1, 1024),
@@ -93,57 +165,64 @@ def _adapted(model: "Model", adapters: dict[str, str]) -> dict[str, "Model"]:
     multiple=True,
     metavar="[NAME=]PATH",
     callback=_adapters,
-    help="Also serve the model with this adapter, to requests whose model is NAME. "
+    help="Also serve the first model with this adapter, to requests whose model is NAME. "
     "May be repeated.  [default NAME: the path's stem]",
 )
 @model_options
 def serve(
-    model: str,
+    models: tuple[str, ...],
     host: str,
     port: int,
-    api_key: str | None,
+    api_keys: list[str],
+    hosts: tuple[str, ...],
     origins: tuple[str, ...],
-    sessions: int,
-    queue: int,
-    max_body: int,
-    client_timeout: int,
+    quiet: bool,
     adapters: dict[str, str],
     **options: Any,
 ) -> None:
-    """Serve a model over OpenAI's HTTP API."""
+    """Serve models over OpenAI's, Ollama's and Anthropic's HTTP APIs, and a chat page.
+
+    With no MODEL, serve every model that has been downloaded.
+    """
     try:
+        from nopal.server import log
         from nopal.server.runner import Server, listen
         from nopal.server.settings import Settings
     except ModuleNotFoundError as error:
         raise NopalError(
             f"the server needs {error.name}, which is in Nopal's optional extra `server`: "
-            "pip install fastapi uvicorn llguidance"
+            "pip install starlette uvicorn llguidance"
         ) from error
-    if api_key is not None and not (api_key.isascii() and api_key.split() == [api_key]):
-        raise click.BadParameter("give one word of ASCII characters", param_hint="--api-key")
     if not host:  # which a socket takes to mean every interface
         raise click.BadParameter("give an address", param_hint="--host")
-    settings = Settings(
-        name=Path(model).name if model.endswith(".gguf") else model,
-        api_key=api_key,
-        origins=[origin.rstrip("/") for origin in origins],
-        sessions=sessions,
-        queue=queue,
-        max_body=max_body,
-        client_timeout=client_timeout,
-    )
-    if settings.name in adapters:
-        message = f"{settings.name!r} is the model's own name; give the adapter as NAME=PATH"
-        raise click.BadParameter(message, param_hint="--lora")
+    limits = ("sessions", "queue", "max_body", "client_timeout")
+    given = {name: options.pop(name) for name in ("allow_pull", "think", "truncate", *limits)}
+    if not quiet:
+        given["log"] = log.to_stderr()
     # Listen first: a port that is taken should not cost a download.
-    with listen(host, port) as listener, open_model(model, **options) as loaded:
-        server = Server(loaded, settings, _adapted(loaded, adapters))
-        # uvicorn takes over this handler, and after its shutdown sends the signal on to it.
-        signal.signal(signal.SIGTERM, server.handle_exit)
+    with listen(host, port) as listener:
         address, port = listener.getsockname()[:2]
-        if api_key is None and not address.startswith("127.") and address != "::1":
-            click.echo("Anyone who can reach this port can use it; see --api-key.", err=True)
-        shown = f"[{address}]" if ":" in address else address
-        names = ", ".join([settings.name, *adapters])
-        click.echo(f"Serving {names} at http://{shown}:{port}/v1", err=True)
-        server.run([listener])
+        loopback = ipaddress.ip_address(address).is_loopback
+        settings = Settings(
+            api_keys=api_keys,
+            origins=[origin.rstrip("/") for origin in origins],
+            hosts=[*hosts, host],
+            check_host=loopback or bool(hosts),
+            **given,
+        )
+        catalog = _catalog(models, adapters, options, settings.allow_pull)
+        with closing(catalog.pool):
+            served = catalog.served()
+            if len(models) == 1:  # so that its first request is quick, and a fault shows now
+                catalog.pool.preload(next(iter(served.values())))
+            server = Server(catalog, settings)
+            # uvicorn takes over this handler, and after its shutdown sends the signal on to it.
+            signal.signal(signal.SIGTERM, server.handle_exit)
+            if not api_keys and not loopback:
+                click.echo("Anyone who can reach this port can use it; see --api-key.", err=True)
+            root = f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
+            names = terminal.printable(", ".join(served)) or "no model until `nopal pull` gets one"
+            click.echo(
+                f"Serving {names}, with a chat page at {root} and APIs at {root}/v1", err=True
+            )
+            server.run([listener])

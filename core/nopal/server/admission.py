@@ -1,6 +1,7 @@
 """What requests share: places to run, a queue, and memory for bodies. For the event loop only."""
 
 import asyncio
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
 from nopal.server.failures import Failure
@@ -34,9 +35,15 @@ class Ticket:
         self.capacity.body_bytes -= more
         self.body_bytes += more
 
-    async def enter(self) -> None:
+    async def enter(self, ready: Callable[[], Awaitable[object]]) -> None:
+        """Wait for `ready`, which holds up no other request, and then for a place."""
         if self.capacity.running + self.capacity.waiting >= self.capacity.requests:
             raise Failure(429, "the server's queue is full; try again soon", "queue_full")
+        self.capacity.waiting += 1
+        try:
+            await ready()
+        finally:
+            self.capacity.waiting -= 1
         await self.resume()
 
     async def resume(self) -> None:

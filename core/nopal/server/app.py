@@ -1,79 +1,104 @@
-"""The routes."""
+"""The ASGI application: the routes behind the gate, and a line in the log for each request."""
 
 import asyncio
-import time
-from collections.abc import Mapping
 from functools import partial
+from http import HTTPMethod
+from importlib.resources import files
 
-from fastapi import FastAPI, Request, Response
+from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import Request
+from starlette.responses import PlainTextResponse, Response
+from starlette.routing import Route
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-import nopal
 from nopal.server.admission import Capacity, Ticket
-from nopal.server.calls import BODIES, Catalog, prepare
-from nopal.server.encoding import Json
+from nopal.server.catalog import Catalog
 from nopal.server.failures import Failure
-from nopal.server.gate import Gate
-from nopal.server.job import Handling
+from nopal.server.gate import Gate, refusal
+from nopal.server.handling import Handling
+from nopal.server.log import RECORD, Record
+from nopal.server.routes import GET, POST, Translate
 from nopal.server.settings import BODIES_AT_ONCE, Settings
-from nopal.server.wire import json_response, refusal
+from nopal.server.wire import json_response
+
+_MEDIA_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript"}
+_PAGE_HEADERS = {
+    # Should a model's text ever become markup, it could still run nothing and fetch nothing.
+    "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; "
+    "connect-src 'self'; img-src data:; base-uri 'none'; form-action 'none'; "
+    "frame-ancestors 'none'",
+    "X-Content-Type-Options": "nosniff",
+    "Referrer-Policy": "same-origin",
+    "Cache-Control": "no-cache",
+    "Vary": "Accept",
+}
 
 
 class Service:
-    """A model and its adapters behind `app`. Setting `stopping` ends every request with 503."""
+    """The catalog's models behind `app`. Setting `stopping` ends every request with 503."""
 
-    def __init__(
-        self,
-        model: nopal.Model,
-        settings: Settings,
-        adapters: Mapping[str, nopal.Model] | None = None,
-    ) -> None:
-        self._catalog = Catalog(settings.name, model, adapters)
+    def __init__(self, catalog: Catalog, settings: Settings) -> None:
+        self._catalog = catalog
         self._settings = settings
         body_bytes = BODIES_AT_ONCE * settings.max_body
         self._capacity = Capacity(settings.sessions, settings.queue, body_bytes)
-        self._started = int(time.time())
         self.stopping = asyncio.Event()
-        self.app = app = FastAPI(openapi_url=None)
-        for path in BODIES:
-            app.add_route(path, partial(self._post, path), ["POST"])
-        app.get("/v1/models")(self._models)
-        app.get("/v1/models/{name:path}")(self._one_model)
-        app.get("/health")(self._health)
-        for kind in (Failure, HTTPException):
-            app.add_exception_handler(kind, _refuse)
-        app.add_middleware(Gate, api_key=settings.api_key, origins=settings.origins)
-        if settings.origins:  # outermost, since a browser's preflight carries no key
-            app.add_middleware(
-                CORSMiddleware,
-                allow_origins=settings.origins,
-                allow_methods=["GET", "POST"],
-                allow_headers=["*"],
+        self._page = {
+            file.name: file.read_bytes()
+            for file in files(__package__).joinpath("page").iterdir()
+            if file.name.rpartition(".")[2] in _MEDIA_TYPES
+        }
+        keyless = [Route("/", self._root), Route("/health", self._health)]
+        keyless += [Route(f"/page/{name}", partial(self._file, name)) for name in self._page]
+        self._routes = keyless + [
+            Route(path, partial(self._handle, translate), methods=[method])
+            for method, table in (("GET", GET), ("POST", POST))
+            for path, translate in table.items()
+        ]
+        router = Starlette(routes=self._routes, exception_handlers={HTTPException: _refuse})
+        self._inner: ASGIApp = Gate(router, settings, {route.path for route in keyless})
+        if settings.origins:  # outside the gate, since a browser's preflight carries no key
+            self._inner = CORSMiddleware(
+                self._inner, settings.origins, allow_methods=["GET", "POST"], allow_headers=["*"]
             )
 
-    async def _post(self, path: str, _: Request) -> Response:
-        checked = partial(prepare, self._catalog, path)
-        return Handling(checked, Ticket(self._capacity), self.stopping, self._settings)
+    async def app(self, scope: Scope, receive: Receive, send: Send) -> None:
+        paths = (
+            route.path_format for route in self._routes if route.path_regex.match(scope["path"])
+        )
+        method = scope["method"] if scope["method"] in HTTPMethod.__members__ else "-"
+        record = scope[RECORD] = Record(f"{method} {next(paths, '-')}")
 
-    async def _health(self) -> Response:
+        async def noted(message: Message) -> None:
+            record.status = message.get("status", record.status)
+            record.answered |= "body" in message and not message.get("more_body")
+            await send(message)
+
+        try:
+            await self._inner(scope, receive, noted)
+        finally:
+            if scope["path"] != "/health":  # which is polled
+                self._settings.log(str(record))
+
+    async def _handle(self, translate: Translate, _: Request) -> Response:
+        ticket = Ticket(self._capacity)
+        return Handling(translate, self._catalog, self._settings, ticket, self.stopping)
+
+    async def _root(self, request: Request) -> Response:
+        if "text/html" in request.headers.get("accept", ""):
+            return await self._file("index.html", request)
+        return PlainTextResponse("Ollama is running", headers={"Vary": "Accept"})  # its clients ask
+
+    async def _file(self, name: str, _: Request) -> Response:
+        return Response(self._page[name], 200, _PAGE_HEADERS, _MEDIA_TYPES[name.rpartition(".")[2]])
+
+    async def _health(self, _: Request) -> Response:
         load = self._capacity
         return json_response({"status": "ok", "running": load.running, "waiting": load.waiting})
 
-    async def _models(self) -> Response:
-        return json_response({"object": "list", "data": [*map(self._card, self._catalog.models)]})
 
-    async def _one_model(self, name: str) -> Response:
-        return json_response(self._card(name))
-
-    def _card(self, name: str) -> Json:
-        known, model = self._catalog.pick(name)
-        card = {"id": name, "object": "model", "created": self._started, "owned_by": "nopal"}
-        parent = None if known == self._catalog.name else self._catalog.name
-        return {**card, "context_length": model.context, "parent": parent}
-
-
-async def _refuse(_: Request, error: Exception) -> Response:
-    if isinstance(error, HTTPException):
-        error = Failure(error.status_code, error.detail)
-    return refusal(Failure.of(error))
+async def _refuse(request: Request, error: Exception) -> Response:
+    assert isinstance(error, HTTPException)
+    return refusal(request.scope, Failure(error.status_code, error.detail))

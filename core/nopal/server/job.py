@@ -1,118 +1,82 @@
-"""Run one request, from its upload on, for only as long as its client and the server want it."""
+"""What a request is given to run with, whatever its API and its transport."""
 
 import asyncio
-from collections.abc import Callable
-from typing import Any
+import hashlib
+import json
+import math
+from collections.abc import Awaitable, Callable, Coroutine
+from dataclasses import dataclass, field
+from time import perf_counter
+from typing import Any, Self
 
-from starlette.requests import ClientDisconnect, Request
-from starlette.responses import Response
-from starlette.types import Receive, Scope, Send
-
-from nopal.server.admission import Ticket
-from nopal.server.calls import Call, discard
+import nopal
+from nopal.server.cards import Purpose
+from nopal.server.catalog import Catalog
 from nopal.server.encoding import Json
 from nopal.server.failures import Failure
-from nopal.server.requests import decoded
+from nopal.server.log import Record
+from nopal.server.requests import Body
 from nopal.server.settings import Settings
-from nopal.server.shapes import Shape
-from nopal.server.wire import Wire, refusal
+from nopal.server.shape import Framing
+from nopal.server.slots import Slot
+
+Work = Callable[["Job"], Coroutine[Any, Any, Json | None]]  # the response, unless it was streamed
 
 
-class Handling(Response):
-    def __init__(
-        self,
-        prepare: Callable[[Any], Call],
-        ticket: Ticket,
-        stopping: asyncio.Event,
-        settings: Settings,
-    ) -> None:
-        super().__init__()
-        self._prepare = prepare
-        self._ticket = ticket
-        self._stopping = stopping
-        self._settings = settings
-        self._uploaded = asyncio.Event()
-        self._stream: Shape | None = None
+@dataclass(eq=False)
+class Job:
+    """The model that it opens stays loaded until its `with` block ends."""
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        try:
-            await _race(self._serve(scope, receive, send), self._disconnect(receive))
-        finally:
-            self._ticket.leave()
+    catalog: Catalog
+    settings: Settings
+    client: str | None = None  # stands for the API key
+    record: Record = field(default_factory=Record)
+    enter: Callable[[Callable[[], Awaitable[object]]], Awaitable[object]] = lambda ready: ready()
+    send: Callable[[Framing, list[Json]], Awaitable[None]] | None = None
 
-    async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
-        wire, body, failure = Wire(send, self._ticket), None, None
-        try:
-            work = self._work(Request(scope, receive), wire)
-            body = await _race(work, self._shutdown(), self._beat(wire))
-        except Exception as error:
-            failure = Failure.of(error)
-            error.__traceback__ = None  # or a cycle through these frames would keep the body
-        self._ticket.pause()
-        if self._stream and wire.started:
-            await wire.events([self._stream.failure(failure)] if failure else [])
-            await wire.line(self._stream.last_line, more=False)
-        elif failure:
-            await refusal(failure)(scope, receive, send)
-        else:
-            assert body is not None
-            await wire.respond(body)
+    framing: Framing | None = field(default=None, init=False)  # set if the answer is a stream
+    keep_alive: float = field(default=math.inf, init=False)
+    name: str = field(init=False)
+    model: nopal.Model = field(init=False, repr=False)
+    slot: Slot = field(init=False, repr=False)
+    _holds: bool = field(default=False, init=False)
 
-    async def _work(self, request: Request, wire: Wire) -> Json | None:
-        data = await self._upload(request)
-        self._uploaded.set()
-        call = await asyncio.to_thread(lambda: self._prepare(decoded(data)))
-        data.clear()
-        self._stream = call.stream
-        await self._ticket.enter()
-        return await call.run(wire.events if call.stream else discard)
+    async def hold(self, name: str, purpose: Purpose | None = None) -> Slot:
+        self.name, slot = await asyncio.to_thread(self.catalog.pick, name, purpose)
+        self.record.model = self.name
+        self.catalog.pool.hold(slot)
+        self.slot, self._holds = slot, True
+        return slot
 
-    async def _upload(self, request: Request) -> bytearray:
-        limit, seconds = self._settings.max_body, self._settings.client_timeout
-        data = bytearray()
-        try:
-            _check_size(int(request.headers.get("content-length", 0)), limit)
-            async with asyncio.timeout(seconds):
-                async for chunk in request.stream():
-                    _check_size(len(data) + len(chunk), limit)
-                    self._ticket.hold(len(data) + len(chunk))
-                    data += chunk
-            return data
-        except BaseException as error:
-            data.clear()  # now, not when the traceback is collected
-            if isinstance(error, TimeoutError | ClientDisconnect):
-                message = f"the request body did not arrive within {seconds:g} seconds"
-                raise Failure(408, message, "request_timeout") from None
-            raise
+    async def open(self, body: Body, purpose: Purpose | None) -> None:
+        """Wait for the request's model, and for its turn."""
+        slot = await self.hold(body.model, purpose)
 
-    async def _disconnect(self, receive: Receive) -> None:
-        await self._uploaded.wait()
-        while (await receive())["type"] != "http.disconnect":
-            pass
+        async def load() -> None:
+            if not slot.models:
+                start = perf_counter()
+                await asyncio.to_thread(self.catalog.pool.load, slot)
+                self.record.load_seconds = perf_counter() - start
 
-    async def _shutdown(self) -> None:
-        await self._stopping.wait()
-        raise Failure(503, "the server is shutting down", "shutting_down")
+        await self.enter(load)
+        self.model = slot.models[self.name]
+        if body.num_ctx > (context := self.model.context):
+            message = f"num_ctx is {body.num_ctx}, but the context holds {context}; see --context"
+            raise Failure(400, message, param="num_ctx")
 
-    async def _beat(self, wire: Wire) -> None:
-        while True:
-            await asyncio.sleep(self._settings.keep_alive)
-            if wire.started:
-                await wire.line(": keep-alive\n\n")
+    def cache_options(self, body: Body) -> Json:
+        """The key and the salt are hashed as a pair, so that no salt can stand for a key."""
+        pair = [self.client, body.cache_salt]
+        salt = hashlib.sha256(json.dumps(pair).encode()).hexdigest() if any(pair) else None
+        return {"cache_salt": salt, "cache_prompt": body.cache_prompt}
 
+    async def emit(self, events: list[Json]) -> None:
+        """Send events, or drop them if the answer is not a stream. Other tasks get a turn."""
+        await (self.send(self.framing, events) if self.send and self.framing else asyncio.sleep(0))
 
-def _check_size(size: int, limit: int) -> None:
-    if size > limit:
-        raise Failure(413, f"the request body is over {limit} bytes", "request_too_large")
+    def __enter__(self) -> Self:
+        return self
 
-
-async def _race(*runners: Any) -> Any:
-    """The outcome of the coroutine that ends first, once the others have been cancelled."""
-    tasks = [asyncio.create_task(runner) for runner in runners]
-    try:
-        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-    finally:
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
-    return next(task for task in tasks if task in done).result()
+    def __exit__(self, *_: object) -> None:
+        if self._holds:
+            self.catalog.pool.release(self.slot, self.keep_alive)

@@ -1,94 +1,121 @@
-"""The request bodies, and the library's options for each. An unknown field is refused."""
+"""The requests that every API is translated to, and the library's options for each.
 
-import json
+They are in OpenAI's words, as the library is. An unknown field is refused.
+"""
+
+from collections.abc import Iterator
 from functools import lru_cache
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, field_validator
 
 import nopal
 from nopal.sampling.options import NUMBERS
-from nopal.server.dialects import translated
 from nopal.server.encoding import Json
 from nopal.server.failures import Failure, unsupported
+from nopal.server.fields import Fields, Items
+from nopal.server.settings import Settings
+from nopal.server.synonyms import translated
 
 MAX_CHOICES = 128
 MAX_INPUTS = 2048
-MAX_DEPTH = 200
-MAX_BRACKETS = 1 << 20
 
 
-def decoded(data: bytes | bytearray) -> Any:
-    if data.count(b"[") + data.count(b"{") > MAX_BRACKETS:  # each costs 30 times its bytes
-        message = f"the request body has over {MAX_BRACKETS} opening brackets, the limit"
-        raise Failure(413, message, "request_too_large")
-    try:
-        # The parser is C, and lets other threads run only when it calls a function in Python.
-        return json.loads(data, parse_int=lambda t: int(t), parse_float=lambda t: float(t))
-    except (ValueError, RecursionError) as error:
-        raise Failure(400, f"the request body is not JSON: {error}") from None
+def _listed(value: Any) -> Any:
+    """One text, or one list of ids, as a list of one."""
+    ids = isinstance(value, list) and value and type(value[0]) is int
+    return [value] if ids or isinstance(value, str) else value
 
 
-class Strict(BaseModel):
-    model_config = ConfigDict(extra="forbid", strict=True)
+def _not_ids(value: Any) -> Any:
+    if isinstance(value, list):
+        raise ValueError(
+            "must be text. Token ids are refused, since they are usually another tokenizer's: "
+            "with LangChain's OpenAIEmbeddings, set check_embedding_ctx_length=False"
+        )
+    return value
 
 
-class Body(Strict):
+def _text_or_ids(value: Any) -> Any:
+    if not isinstance(value, str | list):
+        raise ValueError("must be a string or a list of token ids")
+    return value
+
+
+def _text_of(document: Any) -> Any:
+    if isinstance(document, dict) and document.keys() != {"text"}:
+        raise ValueError('must be a string, or {"text": STRING} with nothing else')
+    return document["text"] if isinstance(document, dict) else document
+
+
+Document = Annotated[str, BeforeValidator(_text_of)]
+Text = Annotated[str, BeforeValidator(_not_ids)]
+Prompt = Annotated[Any, AfterValidator(_text_or_ids)]  # the library checks the ids
+
+
+class Body(Fields):
     passed: ClassVar[tuple[str, ...]] = ()  # the library checks these, under the same names
     _passed: Json
 
     model: str = ""
     num_ctx: int = 0  # the context that the client counts on
+    cache_salt: Annotated[str, Field(min_length=1)] | None = None
+    cache_prompt: bool = True
 
     @classmethod
-    def of(cls, fields: Any) -> Self:
-        if not isinstance(fields, dict):
-            raise Failure(400, "the request body must be a JSON object")
-        _check_depth(fields)
+    def of(cls, fields: Json) -> Self:
         given = translated(fields)
         passed = {name: given.pop(name) for name in cls.passed if name in given}
         for name in given:  # pydantic would list them all, and there may be a million
             if name not in cls.model_fields:
                 raise unsupported(name)
-        try:
-            body = cls.model_validate(given)
-        except ValidationError as error:
-            first = error.errors(include_input=False)[0]
-            name = ".".join(map(str, first["loc"]))
-            if first["type"] == "extra_forbidden":
-                raise unsupported(name) from None
-            raise Failure(400, f"{name}: {first['msg']}", param=name) from None
+        body = super().of(given)
         body._passed = passed
         return body
 
 
-class StreamOptions(Strict):
-    include_usage: bool | None = None
-    include_obfuscation: bool | None = None
-    continuous_usage_stats: Literal[False] | None = None
+class StreamOptions(Fields):
+    model_config = ConfigDict(extra="forbid")
+
+    include_usage: bool = False
+    include_obfuscation: bool = False
+    continuous_usage_stats: Literal[False] = False
 
 
 class Generating(Body):
-    passed: ClassVar[tuple[str, ...]] = (
-        *(NUMBERS.keys() - {"seed"}),
-        "stop",
-        "logit_bias",
-        "response_format",
-    )
+    passed: ClassVar[tuple[str, ...]] = (*(NUMBERS.keys() - {"seed"}), "stop", "response_format")
 
     n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1
     best_of: int | None = None
     seed: Annotated[int, Field(ge=-(1 << 63), lt=1 << 64)] = -1
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
-    stop_token_ids: list[int] = Field(default=[], max_length=64)
+    logit_bias: dict[Any, Any] = Field(default={})
+    stop_token_ids: Items[int] = Field(default=[], max_length=64)
     ignore_eos: bool = False
+
+    @field_validator("logit_bias", mode="before")
+    @classmethod
+    def _paired(cls, pairs: Any) -> Any:
+        """Biases may come as [id, bias], where a bias of false forbids the token."""
+        if not isinstance(pairs, list):
+            return pairs
+        if not all(isinstance(p, list) and len(p) == 2 and isinstance(p[0], int) for p in pairs):
+            raise ValueError("as a list holds [token id, bias] pairs")
+        return {token: float("-inf") if bias is False else bias for token, bias in pairs}
+
+    def prompts(self) -> list[Any]:
+        raise NotImplementedError
+
+    def alternatives(self) -> int | None:
+        """How many to list beside each token's log-probability, or None for no such list."""
+        raise NotImplementedError
 
     def seed_of(self, choice: int) -> int | None:
         return None if self.seed == -1 else (self.seed + choice) % (1 << 64)
 
-    def options(self, model: nopal.Model) -> Json:
-        """All but the seed."""
+    def options(self, model: nopal.Model, settings: Settings) -> Json:
+        """All but the seed and the cache's."""
         if self.best_of not in (None, 1, self.n):
             raise unsupported("best_of", ", except as the same number as n")
         options, tokenizer = dict(self._passed), model.tokenizer
@@ -99,48 +126,76 @@ class Generating(Body):
         stops = options["stop"] if isinstance(options.get("stop"), list) else [options.get("stop")]
         options["stop"] = [stop for stop in stops if stop not in ("", None)]
         options["stop"] += map(tokenizer.token, self.stop_token_ids)
-        biases = options.get("logit_bias", {})
-        biases = _paired(biases) if isinstance(biases, list) else biases
-        if self.ignore_eos and isinstance(biases, dict):
-            biases = biases | dict.fromkeys(_controls(tokenizer), float("-inf"))
-        return options | {"logit_bias": biases}
+        banned = dict.fromkeys(_controls(tokenizer) if self.ignore_eos else (), float("-inf"))
+        return options | {"logit_bias": self.logit_bias | banned, "logprobs": self.alternatives()}
 
 
-class Conversing(Generating):
+class Chat(Generating):
     passed: ClassVar[tuple[str, ...]] = (
         *Generating.passed,
         *("tools", "tool_choice", "parallel_tool_calls"),
-        *("think", "template_options", "continue_final_message"),
+        *("think", "template_options", "continue_final_message", "drop_old_turns"),
     )
 
-
-class Chat(Conversing):
-    messages: Any
+    messages: Items[Json]
     logprobs: bool = False
     top_logprobs: Annotated[int, Field(ge=0, le=20)] = 0
     add_generation_prompt: bool = True
     # These ask for what happens anyway.
-    store: Literal[False] = False
     echo: Literal[False] = False
     add_special_tokens: Literal[False] = False
 
-    def options(self, model: nopal.Model) -> Json:
+    @field_validator("messages")
+    @classmethod
+    def _self_contained(cls, messages: list[Json]) -> list[Json]:
+        """A client must not make the server open a file or an address."""
+        for index, message in enumerate(messages):
+            place = f"messages[{index}].content"
+            if message.get("role") == "user" and message.get("content") is None:
+                raise Failure(400, f"messages[{index}] has no content", param=place)
+            for number, url in _images(message.get("content")):
+                if not isinstance(url, str) or url[:5].lower() != "data:":
+                    advice = (
+                        " with an image_url that is not a data: URL; the server fetches nothing"
+                    )
+                    raise unsupported(f"{place}[{number}]", advice)
+        return messages
+
+    def prompts(self) -> list[Any]:
+        return [self.messages]
+
+    def alternatives(self) -> int | None:
+        return self.top_logprobs if self.logprobs else None
+
+    def options(self, model: nopal.Model, settings: Settings) -> Json:
         if self.top_logprobs and not self.logprobs:
             raise Failure(400, "top_logprobs needs logprobs to be true", param="top_logprobs")
         if not (self.add_generation_prompt or self._passed.get("continue_final_message")):
             raise unsupported("add_generation_prompt", " as false without continue_final_message")
-        return super().options(model) | {"logprobs": self.top_logprobs if self.logprobs else None}
+        options = super().options(model, settings)
+        if "enable_thinking" not in options.get("template_options", ()):
+            options.setdefault("think", settings.think)
+        return options
 
 
 class Completion(Generating):
-    prompt: Any
+    prompt: Annotated[Items[Prompt], Field(min_length=1), BeforeValidator(_listed)]
     logprobs: Annotated[int, Field(ge=0, le=20)] | None = None
     echo: bool = False
-    special: bool = False
+    special: bool = True  # the client is its own template, as an editor that fills a gap is
     add_special_tokens: bool = True
 
-    def options(self, model: nopal.Model) -> Json:
-        return {"max_tokens": 16, **super().options(model), "logprobs": self.logprobs}
+    def prompts(self) -> list[Any]:
+        if len(self.prompt) * self.n > MAX_CHOICES:
+            message = f"prompt may hold 1 to {MAX_CHOICES // self.n} prompts when n is {self.n}"
+            raise Failure(400, message, param="prompt")
+        return self.prompt
+
+    def alternatives(self) -> int | None:
+        return self.logprobs
+
+    def options(self, model: nopal.Model, settings: Settings) -> Json:
+        return {"max_tokens": 16, **super().options(model, settings)}
 
     def encoding(self, prompt: str | list[int]) -> Json:
         """The options that say how this prompt becomes ids."""
@@ -148,46 +203,42 @@ class Completion(Generating):
         return {"bos": False if plain else None, "special": self.special}
 
 
-class Embedding(Body):
-    input: Any
+class Reading(Body):
+    truncate: bool | None = None
+
+
+class Embedding(Reading):
+    input: Annotated[
+        Items[Text], Field(min_length=1, max_length=MAX_INPUTS), BeforeValidator(_listed)
+    ]
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: int | None = None
     pooling: Literal["mean", "cls", "last"] | None = None
     normalize: bool = True
-    truncate: bool = False
+    prompt: str | None = None  # the name of one of the embedder's own
+    input_type: str = ""
     add_special_tokens: Literal[True] = True
 
 
-def batch(value: Any, name: str, limit: int) -> list[str | list[int]]:
-    """A field that holds one text, one list of ids, or a list of either."""
-    single = not isinstance(value, list) or (value and not isinstance(value[0], str | list))
-    items = [value] if single else value
-    if not 1 <= len(items) <= limit or (single and not isinstance(value, str | list)):
-        message = (
-            f"{name} must be a string, a list of token ids, or a list of 1 to {limit} of those"
-        )
-        raise Failure(400, message, param=name)
-    for index, item in enumerate(items):
-        if not isinstance(item, str | list):
-            place = f"{name}[{index}]"
-            raise Failure(400, f"{place} must be a string or a list of token ids", param=place)
-    return list(items)
+class Reranking(Reading):
+    query: str
+    documents: Annotated[Items[Document], Field(max_length=MAX_INPUTS)]
+    top_n: Annotated[int, Field(ge=1)] | None = None
+    return_documents: bool = True
+    # These ask for what happens anyway.
+    rank_fields: Items[Literal["text"]] = Field(default=[])
+    max_chunks_per_doc: Literal[1] = 1
 
 
-def _check_depth(fields: Json) -> None:
-    level: list[Any] = [fields]
-    for _ in range(MAX_DEPTH):
-        inner = (each.values() if isinstance(each, dict) else each for each in level)
-        if not (level := [item for items in inner for item in items if type(item) in (dict, list)]):
-            return
-    raise Failure(400, f"the request body is nested more than {MAX_DEPTH} deep, the limit")
+def image_part(url: str) -> Json:
+    return {"type": "image_url", "image_url": {"url": url}}
 
 
-def _paired(pairs: list[Any]) -> dict[int, Any]:
-    """Biases as [id, bias], where a bias of false forbids the token."""
-    if not all(isinstance(p, list) and len(p) == 2 and isinstance(p[0], int) for p in pairs):
-        raise Failure(400, "logit_bias as a list holds [token id, bias] pairs", param="logit_bias")
-    return {token: float("-inf") if bias is False else bias for token, bias in pairs}
+def _images(content: Any) -> Iterator[tuple[int, Any]]:
+    for number, part in enumerate(content if isinstance(content, list) else ()):
+        if isinstance(part, dict) and part.get("type") == "image_url":
+            image = part.get("image_url")
+            yield number, image.get("url") if isinstance(image, dict) else image
 
 
 @lru_cache(maxsize=1)

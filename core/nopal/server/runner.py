@@ -2,13 +2,13 @@
 
 import asyncio
 import socket
-from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 
 import uvicorn
 
 import nopal
 from nopal.server.app import Service
+from nopal.server.catalog import Catalog
 from nopal.server.choices import WIDTH
 from nopal.server.connection import watched
 from nopal.server.settings import Settings
@@ -27,22 +27,20 @@ def listen(host: str, port: int) -> socket.socket:
 
 
 class Server(uvicorn.Server):
-    def __init__(
-        self,
-        model: nopal.Model,
-        settings: Settings,
-        adapters: Mapping[str, nopal.Model] | None = None,
-    ) -> None:
-        model.tokenizer._prepare()  # or some request would, and hold up all the others
-        self._service = Service(model, settings, adapters)
-        # Started as needed. Long embeddings and scores must leave some for other requests.
-        self._workers = ThreadPoolExecutor(settings.sessions * WIDTH + 4, "nopal-request")
+    def __init__(self, catalog: Catalog, settings: Settings) -> None:
+        self._service = Service(catalog, settings)
+        # Started as needed. Long embeddings, scores and loads must leave some for other requests.
+        self._workers = ThreadPoolExecutor(
+            settings.sessions * WIDTH + settings.queue + 4, "nopal-request"
+        )
         super().__init__(
             uvicorn.Config(
                 self._service.app,
                 http=watched(settings),
+                interface="asgi3",
                 lifespan="off",
                 ws="none",
+                access_log=False,
                 log_level="warning",
                 server_header=False,
                 timeout_graceful_shutdown=GRACE_SECONDS + 3,

@@ -1,4 +1,4 @@
-"""Write responses and server-sent events, a block at a time."""
+"""Write responses and streams of events, a block at a time."""
 
 import asyncio
 
@@ -7,12 +7,11 @@ from starlette.types import Send
 
 from nopal.server.admission import Ticket
 from nopal.server.encoding import Json, blocks, whole
-from nopal.server.failures import Failure
+from nopal.server.shape import Framing
 
 STALL_SECONDS = 0.1  # a write that waits this long gives up its request's place
 
 _EVENT_HEADERS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),
 ]
@@ -25,10 +24,6 @@ _FAILURE_HEADERS = {
 
 def json_response(body: Json, status: int = 200) -> Response:
     return Response(whole(body), status, _FAILURE_HEADERS.get(status), "application/json")
-
-
-def refusal(failure: Failure) -> Response:
-    return json_response(failure.body, failure.status)
 
 
 class Wire:
@@ -46,12 +41,11 @@ class Wire:
             await self._start([(b"content-type", b"application/json"), *length])
             await self._write(block, more)
 
-    async def events(self, events: list[Json]) -> None:
+    async def events(self, framing: Framing, events: list[Json]) -> None:
         async with self._writing:
-            await self._start(_EVENT_HEADERS)
+            await self._start([(b"content-type", framing.media_type), *_EVENT_HEADERS])
             for event in events:
-                name = f"event: {event['type']}\n" if "type" in event else ""
-                for block, _ in blocks(event, f"{name}data: ", "\n\n"):
+                for block, _ in blocks(event, *framing.around(event)):
                     await self._write(block)
 
     async def line(self, text: str, more: bool = True) -> None:

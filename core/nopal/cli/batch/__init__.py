@@ -17,11 +17,11 @@ from nopal.cli import terminal
 from nopal.cli.batch.backlog import Backlog
 from nopal.cli.batch.results import Results
 from nopal.cli.batch.rows import Row, read_rows
-from nopal.cli.options import lora_option, model_options, open_model
-from nopal.cli.progress import counting
+from nopal.cli.options import find_model, lora_option, model_options
+from nopal.cli.progress import counting, progress_bars
 
 if TYPE_CHECKING:
-    from nopal.server.calls import Catalog
+    from nopal.server.catalog import Catalog
 
 PREFIX_CACHE = 256 << 20  # small, so that memory levels off early in a long job
 
@@ -43,32 +43,53 @@ PREFIX_CACHE = 256 << 20  # small, so that memory levels off early in a long job
 def batch(model: str, source: str, output: str, parallel: int, **options: Any) -> None:
     """Answer a file of requests in OpenAI's Batch format.
 
-    Each line has a custom_id, a method, a url and a body. Results are written as they finish, and
-    a bad request gets an error row. If the job is stopped, the same command finishes it. Either
-    FILE may be -, for stdin or stdout.
+    Each line, or each item of a JSON array, has a custom_id, a method, a url and a body. Results
+    are written as they finish, and a bad request gets an error row. The same command finishes a job
+    that was stopped, and runs its failed requests again. Either FILE may be -, for stdin or stdout.
     """
-    from nopal.server.calls import Catalog
+    from nopal.cli.batch.weights import fingerprint
+    from nopal.server.catalog import Catalog
+    from nopal.server.slots import Slot
 
     options.setdefault("prefix_cache", PREFIX_CACHE)
-    name = Path(model).name if model.endswith(".gguf") else model
+    name, failed = Path(model).name if model.endswith(".gguf") else model, 0
     with closing(Backlog(name)) as backlog:
         backlog.add_requests(read_rows(source))
         with closing(Results(output, source)) as results:
-            backlog.add_results(results.earlier(), output)
-            total, done, failed = backlog.counts()
+            slot = Slot(name, find_model(model), _found(options))
+            weights = fingerprint(slot.path, slot.options.get("lora"))
+            backlog.add_results(results.earlier(), output, weights)
+            total, done = backlog.counts()
             if done:
                 terminal.note(f"{output} already has {done} of the {total} results")
-            if done < total:
+            catalog = Catalog([slot])
+            with closing(catalog.pool):
+                if done < total:
+                    catalog.pool.preload(slot)
+                results.drop(backlog.supersedes)
                 with (
-                    open_model(model, **options) as loaded,
                     counting("Answering", done, total) as advance,
-                    closing(_answers(Catalog(name, loaded), backlog, parallel)) as answers,
+                    closing(_answers(catalog, backlog, parallel)) as answers,
                 ):
                     for result in answers:
-                        results.write(result)
+                        results.write(result | {"weights": weights})
                         failed += result["error"] is not None
                         advance()
     terminal.note(f"{total - failed} answered, {failed} failed")
+    if total and failed == total:
+        raise click.ClickException(f"every request failed; the last: {result['error']['message']}")
+
+
+def _found(options: dict[str, Any]) -> dict[str, Any]:
+    """The options, with paths for the adapter and the draft model."""
+    from nopal.sources import adapter_path
+
+    if options.get("lora") is not None:
+        with progress_bars() as progress:
+            options["lora"] = adapter_path(options["lora"], progress=progress)
+    if options.get("draft") not in (None, "lookup"):
+        options["draft"] = find_model(options["draft"])
+    return options
 
 
 def _answers(
@@ -91,18 +112,20 @@ def _answers(
 
 
 def _result(catalog: Catalog, id: str, row: Row, cancel: threading.Event) -> dict[str, Any]:
-    from nopal.server.calls import answer
     from nopal.server.failures import Failure
+    from nopal.server.routes import answer, error_body
 
     response = error = None
     if row.fault:
         error = {"code": "invalid_request", "message": row.fault}
     else:
         url, fields = json.loads(row.call)
+        if isinstance(fields, dict):  # the command names the model, whatever the row does
+            (fields["model"],) = catalog.served()
         try:
             status, body = 200, answer(catalog, url, fields, cancel)
         except Failure as failure:
-            status, body = failure.status, failure.body
+            status, body = failure.status, error_body("", failure)
             error = {"code": failure.code or str(body["error"]["type"]), "message": str(failure)}
         response = {"status_code": status, "request_id": id.removeprefix("batch_"), "body": body}
     return {"id": id, "custom_id": row.custom_id, "response": response, "error": error}

@@ -2,20 +2,18 @@
 
 import hashlib
 import json
-import re
 import sqlite3
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
 
+from nopal.cli.batch.results import Result
 from nopal.cli.batch.rows import Row
 from nopal.errors import InputError, NopalError
 
-_ID = re.compile("batch_req_[0-9a-f]{32}")
 _TABLES = """
 PRAGMA journal_mode = OFF;
 CREATE TABLE requests (key TEXT UNIQUE, id TEXT, row TEXT);
-CREATE TABLE results (key TEXT PRIMARY KEY, failed INTEGER);
+CREATE TABLE results (key TEXT PRIMARY KEY);
 """
 
 
@@ -34,28 +32,38 @@ class Backlog:
                     fault = f"request {number} repeats the custom_id {row.custom_id!r}"
                     self._add(Row(None, fault=fault))
 
-    def add_results(self, results: Iterable[dict[str, Any]], path: str) -> None:
+    def add_results(self, results: Iterable[Result], path: str, weights: str) -> None:
+        """Note which requests have been answered. One that failed is to be run again."""
         with _on_disk():
             for result in results:
-                id = str(result.get("id"))
-                key = _key(result["custom_id"], id)
-                asked = self._db.execute("SELECT id FROM requests WHERE key = ?", [key]).fetchone()
-                if asked is None:
+                if result.get("error") is not None:
                     continue
-                if id != asked[0] and _ID.fullmatch(id):
+                if result.get("weights", weights) != weights:  # which 0.1.0 did not write
+                    raise InputError(
+                        f"{path} has results from another model: its weights or its adapter "
+                        "differ. Name another file"
+                    )
+                if (id := self._id_of(result)) is None:
+                    continue
+                if id != result["id"]:
                     raise InputError(
                         f"{path} has a result for the custom_id {result['custom_id']!r:.200} from "
                         "another request or model; delete that line, or name another file"
                     )
-                failed = result.get("error") is not None
-                self._db.execute("INSERT OR IGNORE INTO results VALUES (?, ?)", [key, failed])
+                key = _key(result["custom_id"], id)
+                self._db.execute("INSERT OR IGNORE INTO results VALUES (?)", [key])
 
-    def counts(self) -> tuple[int, int, int]:
-        """The requests, those that have a result, and those whose result is an error."""
-        total, done, failed = self._db.execute(
-            "SELECT (SELECT count(*) FROM requests), count(*), total(failed) FROM results"
+    def supersedes(self, result: Result) -> bool:
+        """Whether this is a failure that the job will write again, or mend."""
+        ours = result["custom_id"] is None or self._id_of(result) is not None
+        return ours and result.get("error") is not None
+
+    def counts(self) -> tuple[int, int]:
+        """The requests, and those that have been answered."""
+        total, done = self._db.execute(
+            "SELECT (SELECT count(*) FROM requests), count(*) FROM results"
         ).fetchone()
-        return total, done, int(failed)
+        return total, done
 
     def __iter__(self) -> Iterator[tuple[str, Row]]:
         """The id and the row of each request that has no result, in order."""
@@ -66,6 +74,12 @@ class Backlog:
 
     def close(self) -> None:
         self._db.close()
+
+    def _id_of(self, result: Result) -> str | None:
+        """The id of the request that has this result's custom_id."""
+        key = _key(result["custom_id"], result["id"])
+        found = self._db.execute("SELECT id FROM requests WHERE key = ?", [key]).fetchone()
+        return str(found[0]) if found else None
 
     def _add(self, row: Row) -> bool:
         # A fault names its line's number, which may change while the custom_id stays.

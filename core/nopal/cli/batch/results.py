@@ -3,14 +3,22 @@
 import fcntl
 import json
 import os
+import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from nopal.cli import terminal
+from nopal.convert.atomic import writing
 from nopal.errors import InputError
+
+Result = dict[str, Any]
+
+_ID = re.compile("batch_req_[0-9a-f]{32}")
+_START = b'{"id": "batch_req_' + b"0" * 32 + b'", "custom_id": '  # of every line that we write
+_DIGITS = re.compile(rb'(?<=\A\{"id": "batch_req_)[0-9a-f]{1,32}')
 
 
 class Results:
@@ -29,43 +37,83 @@ class Results:
             )
             if self._resumes:
                 fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                if not os.path.samestat(os.fstat(self._file.fileno()), Path(path).stat()):
+                    raise BlockingIOError  # a job has just rewritten it
         except BlockingIOError:
             self._file.close()
             raise InputError(f"another job is writing {path}") from None
         except OSError as error:
             raise InputError(f"cannot write {path}: {error.strerror}") from error
 
-    def earlier(self) -> Iterator[dict[str, Any]]:
-        """The results that are there. Half a line, which a killed job may leave, is dropped."""
+    def earlier(self) -> Iterator[Result]:
+        """The results that are there. This changes nothing."""
+        return (result for _, result in self._lines() if result)
+
+    def drop(self, stale: Callable[[Result], bool]) -> None:
+        """Remove these results, and the half of a line that a killed job may have left."""
         if not self._resumes:
             return
-        self._file.seek(0)
-        line = b"\n"
-        for number, line in enumerate(self._file, 1):
-            value = None
-            with suppress(ValueError, RecursionError):
-                value = json.loads(line)
-            if (
-                isinstance(value, dict)
-                and "custom_id" in value
-                and {"response", "error"} & {*value}
-            ):
-                yield value
-            elif value is None and line.startswith((b"{", b"\0")) and not line.endswith(b"\n"):
-                self._file.truncate(self._file.seek(-len(line), os.SEEK_END))
-                return
-            elif line.strip():
-                raise InputError(
-                    f"{self._path} exists, and its line {number} is not a result of a batch; name "
-                    "another file for the results"
-                )
-        if not line.endswith(b"\n"):
+        if any(map(stale, self.earlier())):
+            return self._rewrite(stale)
+        last, end = b"\n", 0
+        for last, _ in self._lines():
+            end += len(last)
+        if end < os.fstat(self._file.fileno()).st_size:
+            self._file.truncate(end)
+        if not last.endswith(b"\n"):
             self._file.write(b"\n")
 
-    def write(self, result: dict[str, Any]) -> None:
+    def write(self, result: Result) -> None:
         self._file.write(terminal.harmless(json.dumps(result, ensure_ascii=False)).encode() + b"\n")
         self._file.flush()
 
     def close(self) -> None:
         if self._path != "-":
             self._file.close()
+
+    def _lines(self) -> Iterator[tuple[bytes, Result | None]]:
+        """Each line with its result, which a blank one lacks. Half a last line is left out."""
+        if not self._resumes:
+            return
+        self._file.seek(0)
+        any_ours = False
+        for number, line in enumerate(self._file, 1):
+            value = None
+            with suppress(ValueError, RecursionError):
+                value = json.loads(line)
+            if _is_ours(value) or not line.removeprefix(b"\xef\xbb\xbf").strip():
+                any_ours = any_ours or value is not None
+                yield line, value
+            elif value is not None or not _is_cut(line, any_ours):
+                raise InputError(
+                    f"{self._path} exists, and its line {number} is not a result of nopal batch; "
+                    "name another file for the results"
+                )
+
+    def _rewrite(self, stale: Callable[[Result], bool]) -> None:
+        """The new file is locked before it takes the old one's place, whole or not at all."""
+        with writing(Path(self._path).resolve(), replace=True) as draft:
+            os.fchmod(draft.fileno(), os.fstat(self._file.fileno()).st_mode & 0o777)
+            fcntl.flock(draft, fcntl.LOCK_EX)
+            for line, result in self._lines():
+                if result and not stale(result):
+                    draft.write(line if line.endswith(b"\n") else line + b"\n")
+            kept = os.dup(draft.fileno())
+        self._file.close()
+        self._file = os.fdopen(kept, "a+b")
+
+
+def _is_ours(value: Any) -> bool:
+    """OpenAI's own results look much the same, but their two ids are unrelated."""
+    match value:
+        case {"id": str(id), "custom_id": _, "response": {"request_id": str(request)}}:
+            return bool(_ID.fullmatch(id)) and id == f"batch_{request}"
+        case {"id": str(id), "custom_id": _, "error": {"code": "invalid_request"}}:
+            return bool(_ID.fullmatch(id))
+    return False
+
+
+def _is_cut(line: bytes, after_ours: bool) -> bool:
+    """Whether this is the start of a line of ours. A crash may leave zeros in place of the rest."""
+    start = _DIGITS.sub(lambda digits: b"0" * len(digits[0]), line[: len(_START)].rstrip(b"\0"))
+    return not line.endswith(b"\n") and _START.startswith(start) and (after_ours or bool(start))

@@ -1,61 +1,113 @@
-"""Replies in the shapes of OpenAI's completions and chat completions."""
+"""OpenAI's chat completions, completions, embeddings and models."""
 
+import asyncio
+import base64
 import time
 import uuid
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any, ClassVar
 
 import nopal
+from nopal.graph.values import Floats
+from nopal.server.choices import generating
 from nopal.server.echo import Echo
 from nopal.server.encoding import Json
 from nopal.server.failures import Failure
-from nopal.server.requests import Generating
+from nopal.server.job import Job, Work
+from nopal.server.requests import Chat, Completion, Embedding, Generating
+from nopal.server.shape import Shape, logprob_entries, token_bytes
+from nopal.server.slots import Slot
+from nopal.server.vectors import embedding
+
+_ERRORS = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
 
-class Shape(ABC):
-    """One response, whole or as events. `index` numbers its choices."""
+def error(failure: Failure) -> Json:
+    status = failure.status
+    kind = "server_error" if status >= 500 else _ERRORS.get(status, "invalid_request_error")
+    details = {"message": str(failure), "type": kind, "param": failure.param, "code": failure.code}
+    return {"error": details}
 
-    last_line: ClassVar[str] = "data: [DONE]\n\n"
 
-    @abstractmethod
-    def opening(self, index: int, echo: Echo | None) -> list[Json]: ...
-    @abstractmethod
-    def piece(self, index: int, piece: nopal.Piece) -> list[Json]: ...
-    @abstractmethod
-    def closing(self, index: int, reply: nopal.Reply) -> list[Json]: ...
-    @abstractmethod
-    def ending(self, stats: Sequence[nopal.Stats]) -> list[Json]: ...
-    @abstractmethod
-    def response(self, replies: Sequence[nopal.Reply]) -> Json:
-        """The body that is sent in place of the events, which have been made and dropped."""
+def chat(fields: Json) -> Work:
+    return generating(Chat.of(fields), _ChatShape)
 
-    def failure(self, failure: Failure) -> Json:
-        return failure.body
+
+def completion(fields: Json) -> Work:
+    return generating(Completion.of(fields), _TextShape)
+
+
+def embeddings(fields: Json) -> Work:
+    body = Embedding.of(fields)
+
+    def encoded(vector: Floats) -> Any:
+        if body.encoding_format == "float":
+            return vector.tolist()
+        return base64.b64encode(vector.astype("<f4").tobytes()).decode()
+
+    def shaped(job: Job, vectors: Floats) -> Json:
+        data = (
+            {"object": "embedding", "index": index, "embedding": encoded(vector)}
+            for index, vector in enumerate(vectors)
+        )
+        usage = dict.fromkeys(("prompt_tokens", "total_tokens"), job.record.prompt_tokens)
+        return {"object": "list", "model": job.name, "data": data, "usage": usage}
+
+    return embedding(body, shaped)
+
+
+def models(_: Json) -> Work:
+    def listed(job: Job) -> Json:
+        data = [_listing(name, name, slot) for name, slot in job.catalog.served().items()]
+        return {"object": "list", "data": data, "has_more": False}
+
+    return lambda job: asyncio.to_thread(listed, job)
+
+
+def model(path: Json) -> Work:
+    name = path["name"]
+    return lambda job: asyncio.to_thread(lambda: _listing(name, *job.catalog.pick(name)))
+
+
+def _listing(id: str, name: str, slot: Slot) -> Json:
+    """Anthropic's clients ask at the same path, and read `type` and `display_name`."""
+    listing: Json = {"id": id, "object": "model", "created": 0, "owned_by": "nopal"}
+    listing |= {"type": "model", "display_name": name}
+    listing["parent"] = None if name == slot.name else slot.name
+    with suppress(nopal.NopalError, OSError):  # a request for it will say what is wrong
+        listing |= {"context_length": slot.context, "purpose": slot.card.purpose}
+        listing["created"] = int(slot.path.stat().st_mtime)
+    return listing
 
 
 class _Choices(Shape):
+    last_line = "data: [DONE]\n\n"
     prefix: ClassVar[str]
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
-    def __init__(self, model: str, tokenizer: nopal.Tokenizer, body: Generating) -> None:
-        self._tokenizer = tokenizer
+    def __init__(self, job: Job, body: Generating) -> None:
+        self._tokenizer = job.model.tokenizer
         self._body = body
         self._head = {
             "id": f"{self.prefix}-{uuid.uuid4().hex}",
             "created": int(time.time()),
-            "model": model,
+            "model": job.name,
         }
 
-    def ending(self, stats: Sequence[nopal.Stats]) -> list[Json]:
-        last = {"object": self.chunk_object, "choices": [], "usage": self._usage(stats)}
+    def failure(self, failure: Failure) -> Json:
+        return error(failure)
+
+    def ending(self, replies: Sequence[nopal.Reply]) -> list[Json]:
+        last = {"object": self.chunk_object, "choices": [], "usage": self._usage(replies)}
         return [self._head | last] if self._body.stream_options.include_usage else []
 
     def response(self, replies: Sequence[nopal.Reply]) -> Json:
         choices = (self._whole(*each) for each in enumerate(replies))
-        usage = self._usage([reply.stats for reply in replies])
+        usage = self._usage(replies)
         return {**self._head, "object": self.whole_object, "choices": choices, "usage": usage}
 
     @abstractmethod
@@ -64,12 +116,9 @@ class _Choices(Shape):
     def _chunk(self, choice: Json) -> Json:
         return {**self._head, "object": self.chunk_object, "choices": iter([choice]), "usage": None}
 
-    def _bytes(self, token: int) -> bytes:
-        return self._tokenizer.piece(token) or self._tokenizer.token(token).encode()
-
-    def _usage(self, stats: Sequence[nopal.Stats]) -> Json:
+    def _usage(self, replies: Sequence[nopal.Reply]) -> Json:
         """A prompt counts once, as for the choice that had to evaluate most of it."""
-        n = self._body.n
+        n, stats = self._body.n, [reply.stats for reply in replies]
         prompts = [stats[first : first + n] for first in range(0, len(stats), n)]
         prompt = sum(choices[0].prompt_tokens for choices in prompts)
         cached = sum(min(one.cached_tokens for one in choices) for choices in prompts)
@@ -84,52 +133,53 @@ class _Choices(Shape):
         }
 
 
-class ChatShape(_Choices):
+class _ChatShape(_Choices):
     prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
-    def opening(self, index: int, echo: Echo | None) -> list[Json]:
+    def __init__(self, job: Job, body: Generating) -> None:
+        super().__init__(job, body)
+        self._calls: dict[int, dict[str, int]] = {}  # for each choice, its calls' numbers by id
+
+    def opening(self, index: int, stats: nopal.Stats, echo: Echo | None) -> list[Json]:
         return [self._chunk(_choice(index, delta={"role": "assistant", "content": ""}))]
 
     def piece(self, index: int, piece: nopal.Piece) -> list[Json]:
+        if not (piece.text or piece.reasoning or piece.logprobs):
+            return []
         delta = {"reasoning_content": piece.reasoning} if piece.reasoning else {}
         if piece.text or not delta:  # some clients take any content for the end of the thought
             delta["content"] = piece.text
         return [self._chunk(_choice(index, self._logprobs(piece.logprobs or None), delta=delta))]
 
+    def call(self, index: int, delta: nopal.CallDelta) -> list[Json]:
+        numbers = self._calls.setdefault(index, {})
+        call: Json = {"function": {"arguments": delta.arguments}}
+        if delta.id not in numbers:  # clients join every string that comes again
+            call |= {"id": delta.id, "type": "function"}
+            call["function"]["name"] = delta.name
+        call["index"] = numbers.setdefault(delta.id, len(numbers))
+        return [self._chunk(_choice(index, delta={"tool_calls": [call]}))]
+
     def closing(self, index: int, reply: nopal.Reply) -> list[Json]:
-        calls = [
-            _choice(index, delta={"tool_calls": [{"index": place, **call}]})
-            for place, call in enumerate(reply.message.get("tool_calls", ()))
-        ]
-        return [*map(self._chunk, [*calls, _choice(index, None, reply.finish_reason, delta={})])]
+        return [self._chunk(_choice(index, None, reply.finish_reason, delta={}))]
 
     def _whole(self, index: int, reply: nopal.Reply) -> Json:
         logprobs = self._logprobs(reply.logprobs)
         return _choice(index, logprobs, reply.finish_reason, message=reply.message)
 
     def _logprobs(self, logprobs: Sequence[nopal.Logprob] | None) -> Json | None:
-        def entry(token: int, logprob: float) -> Json:
-            data = self._bytes(token)
-            return {"token": data.decode(errors="replace"), "logprob": logprob, "bytes": list(data)}
-
-        if logprobs is None:
-            return None
-        content = (
-            {**entry(one.token, one.logprob), "top_logprobs": [entry(*top) for top in one.top]}
-            for one in logprobs
-        )
-        return {"content": content}
+        return None if logprobs is None else {"content": logprob_entries(self._tokenizer, logprobs)}
 
 
-class TextShape(_Choices):
+class _TextShape(_Choices):
     prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
 
-    def __init__(self, model: str, tokenizer: nopal.Tokenizer, body: Generating) -> None:
-        super().__init__(model, tokenizer, body)
+    def __init__(self, job: Job, body: Generating) -> None:
+        super().__init__(job, body)
         self._echoes: dict[int, Echo] = {}
         self._offsets: Counter[int] = Counter()
 
-    def opening(self, index: int, echo: Echo | None) -> list[Json]:
+    def opening(self, index: int, stats: nopal.Stats, echo: Echo | None) -> list[Json]:
         if echo is None:
             return []
         self._echoes[index], self._offsets[index] = echo, len(echo.text)
@@ -154,7 +204,7 @@ class TextShape(_Choices):
         self, index: int, generated: Sequence[nopal.Logprob], echo: Echo | None = None
     ) -> Json:
         def name(token: int) -> str:  # these are keys, so stray bytes must stay distinct
-            return self._bytes(token).decode(errors="backslashreplace")
+            return token_bytes(self._tokenizer, token).decode(errors="backslashreplace")
 
         offsets = list(echo.offsets) if echo else []
         for one in generated:

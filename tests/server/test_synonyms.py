@@ -2,13 +2,12 @@
 
 import json
 import re
-from itertools import product
 
 import pytest
 
-from nopal.server.calls import BODIES
 from nopal.server.failures import Failure
 from nopal.server.requests import Chat
+from nopal.server.settings import Settings
 from scripted import saying, user
 
 BASE = {"seed": 3, "max_tokens": 24}
@@ -51,7 +50,13 @@ def test_fields_that_change_nothing_are_accepted(model, call):
         **{"best_of": 1, "use_beam_search": False, "min_tokens": 0, "stop_token_ids": []},
         **{"skip_special_tokens": True, "add_generation_prompt": True, "ignore_eos": False},
         **{"keep_alive": "5m", "options": {"num_thread": 4, "num_gpu": 0}, "format": ""},
-        **{"user": "ann", "metadata": {"a": "b"}, "store": False, "unheard_of": None},
+        **{
+            "user": "ann",
+            "metadata": {"a": "b"},
+            "store": True,
+            "verbosity": "low",
+            "unheard_of": None,
+        },
     }
     assert text(call, **BASE, **fields) == model.chat(user("Hi"), **BASE).text
 
@@ -86,7 +91,7 @@ def test_ignore_eos_runs_to_the_limit(model, call):
     ],
 )
 def test_the_ways_to_ask_for_thinking(model, fields, think, variables):
-    options = Chat.of({"messages": [], **fields}).options(model)
+    options = Chat.of({"messages": [], **fields}).options(model, Settings())
     assert (options.get("think"), options.get("template_options")) == (think, variables)
 
 
@@ -107,42 +112,13 @@ def test_the_ways_to_ask_for_thinking(model, fields, think, variables):
         ({"add_generation_prompt": False}, "without continue_final_message"),
         ({"reasoning_effort": "lots"}, "must be one of"),
         ({"reasoning": {"max_tokens": 5}}, "reasoning.max_tokens"),
-        ({"cache_salt": "x"}, "cache_salt is not supported"),
+        ({"cache_salt": ""}, "cache_salt: "),
     ],
 )
 def test_a_field_that_would_be_ignored_wrongly_is_refused(call, fields, cause):
     with pytest.raises(Failure, match=re.escape(cause)) as caught:
         text(call, max_tokens=1, **fields)
     assert caught.value.status == 400
-
-
-ODD = [
-    True,
-    -2,
-    1 << 70,
-    float("nan"),
-    "\ud800",
-    [],
-    [[]],
-    [None],
-    {},
-    {"type": []},
-    [{"type": []}],
-]
-
-
-@pytest.mark.parametrize("path", BODIES)
-def test_no_value_of_any_field_is_an_internal_error(call, path):
-    least = {"messages": user("Hi"), "prompt": "Hi", "input": "Hi", "max_tokens": 1}
-    names = {*BODIES[path].model_fields, *BODIES[path].passed}
-    least = {name: value for name, value in least.items() if name in names}
-    names |= {"options", "reasoning", "reasoning_effort", "structured_outputs", "metadata"}
-    names |= {"guided_json", "guided_choice", "grammar", "format", "typical_p"}
-    for name, value in product(sorted(names), ODD):
-        try:
-            json.dumps(call(path.removeprefix("/v1/"), **least | {name: value}), allow_nan=False)
-        except Failure as failure:
-            assert failure.status == 400, (name, value)
 
 
 def test_a_body_may_be_nested_only_so_deep(call):

@@ -10,14 +10,17 @@ from typing import Any
 
 from nopal.server.encoding import Json
 from nopal.server.failures import Failure, unsupported
+from nopal.server.fields import present
 
 _EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 _INERT = {
     # Labels.
     *("user", "metadata", "prompt_cache_key", "safety_identifier", "request_id"),
-    *("client_metadata", "input_type"),
+    "client_metadata",
+    # Nothing is stored, and no template has a place for a hint about length.
+    *("store", "verbosity"),
     # Hints about speed and placement, and requests for timings.
-    *("cache_prompt", "n_cache_reuse", "id_slot", "slot_id", "keep_alive", "priority"),
+    *("n_cache_reuse", "id_slot", "slot_id", "keep_alive", "priority"),
     *("service_tier", "prediction", "prompt_cache_retention", "prompt_cache_options"),
     *("num_thread", "num_batch", "num_gpu", "main_gpu", "low_vram", "use_mmap", "use_mlock"),
     *("numa", "timings_per_token", "return_progress"),
@@ -40,7 +43,6 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "min_keep": (0, 1),
     "suffix": ("",),
     "modalities": (["text"], []),
-    "verbosity": ("medium",),
     "reasoning_format": ("auto", "deepseek"),
 }
 
@@ -78,11 +80,13 @@ _RENAMED: dict[str, tuple[str, Callable[[Any], Any]]] = {
     "guided_choice": ("response_format", _typed("choice", "choices")),
     "chat_template_kwargs": ("template_options", _same),
     "enable_thinking": ("think", _same),
+    "prompt_name": ("prompt", _same),
+    "truncation": ("truncate", _same),
 }
 
 
 def translated(fields: Json) -> Json:
-    given = _present(fields)
+    given = present(fields)
     for name, value in _group(given, "options").items():
         _put(given, name, value, f"options.{name}")
     for name, value in _group(given, "structured_outputs").items():
@@ -106,7 +110,7 @@ def translated(fields: Json) -> Json:
 def _thinking(given: Json) -> None:
     """An effort turns thinking on or off, unless another field does, and goes to the template."""
     reasoning, variables = _group(given, "reasoning"), _group(given, "template_options")
-    for name in reasoning.keys() - {"effort", "enabled", "summary", "generate_summary"}:
+    for name in reasoning.keys() - {"effort", "enabled", "summary", "generate_summary", "context"}:
         raise unsupported(f"reasoning.{name}")
     if "enabled" in reasoning:
         _put(given, "think", reasoning["enabled"], "reasoning.enabled")
@@ -126,15 +130,11 @@ def _thinking(given: Json) -> None:
         given["template_options"] = variables
 
 
-def _present(fields: Json) -> Json:
-    return {name: value for name, value in fields.items() if value is not None}
-
-
 def _group(given: Json, name: str) -> Json:
     group = given.pop(name, {})
     if not isinstance(group, dict):
         raise Failure(400, f"{name} must be an object", param=name)
-    return _present(group)
+    return present(group)
 
 
 def _put(given: Json, name: str, value: Any, source: str) -> None:
