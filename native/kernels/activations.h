@@ -30,9 +30,17 @@ INLINE void quantize_block(format f, const float *x, record *to, int column) {
         return;
     }
 #endif
+    float crossed[CHUNK];
+    if (is_crossed(f)) {
+        for (size_t at = 0; at < CHUNK; at += 32) EACH(place, 32) crossed[at + (size_t)place] = x[at + crossed_column((size_t)place)];
+        x = crossed;
+    }
     /* Compared as integers, a NaN is the largest, so it reaches the delta and then the logits. */
     vi largest = {0};
     for (int i = 0; i < f.block; i += LANES) largest = max_i(largest, (vi)abs_f(load(x + i)));
+#ifdef NP_WHOLE_BYTES_H
+    if (f.reach * 127 * run_length(f) / 2 > INT16_MAX) largest = max_i(largest, heaviest_set(f, x));
+#endif
     float peak = ((vf)splat_i(max_lanes_i(largest)))[0], step = peak * (1.0f / 127);
     bool usable = peak > 1e-30f && peak < INFINITY;
     vf inverse = splat(usable ? 127 / peak : 0);

@@ -1,11 +1,14 @@
 /* Decode the fields of a packed chunk: up to 256 columns of a panel. `v` picks LANES of its rows.
  *
- * The byte offsets are those of the GGUF blocks, but see folded.h. Each lane does what scalar code would do for a row.
+ * The byte offsets are those of the GGUF blocks, but see folded.h and levels.h. Each lane does what scalar
+ * code would do for a row.
  */
 #ifndef NP_BLOCKS_H
 #define NP_BLOCKS_H
 
+#include "kernels/fields.h"
 #include "kernels/folded.h"
+#include "kernels/levels.h"
 
 #define CHUNK 256
 
@@ -14,27 +17,6 @@ INLINE int chunk_bytes(format f) { return CHUNK / f.block * f.bytes * NP_PANEL; 
 /* The block that holds a column. */
 INLINE const uint8_t *block_at(format f, const uint8_t *chunk, size_t column) {
     return f.block == CHUNK ? chunk : chunk + column / 32 * (size_t)f.bytes * NP_PANEL;
-}
-
-INLINE vu word_at(const uint8_t *block, size_t byte, int v) {
-    return (vu)load(block + byte * NP_PANEL + v * LANES * 4);
-}
-
-INLINE vf half_at(const uint8_t *block, int byte, int v) {
-    return load_f16(block + byte * NP_PANEL + v * LANES * 2);
-}
-
-/* `width` bits of a byte, from bit `shift`. */
-INLINE vu byte_bits(const uint8_t *block, size_t byte, size_t shift, int width, int v) {
-    return word_at(block, byte & ~(size_t)3, v) >> (8 * (byte & 3) + shift) & ((1u << width) - 1);
-}
-
-/* The same bits of each of a word's four bytes, moved from bit `from` to bit `to`. */
-INLINE vu quad_bits(vu word, size_t from, int width, size_t to) {
-    if (__builtin_constant_p(from) && from == 4 && width == 4) return (vu)((vb)word >> 4);
-    vu mask = (0x01010101u * ((1u << width) - 1) << to) + (vu){0};
-    if (__builtin_constant_p(from)) return (from > to ? word >> (from - to) : word << (to - from)) & mask;
-    return word >> from << to & mask;
 }
 
 INLINE vu non_linear(vu indices) { /* IQ4's sixteen levels, plus 128 */
@@ -63,6 +45,7 @@ INLINE vu codes(format f, const uint8_t *chunk, size_t g, size_t i, int v) {
     const uint8_t *b = opaque(block_at(f, chunk, 32 * g));
     size_t words = (size_t)f.words, nibble = i / 16 * 4;
 #define AT(group_start, byte) word_at(opaque(b + (group_start) * NP_PANEL), byte, v)
+    if (has_codebook(f)) return level_codes(f, b, g, i, v);
     switch (f.type) {
     case NP_Q4_0:
     case NP_Q4_1: return quad_bits(AT(0, words + i % 16), nibble, 4, 0);
@@ -71,6 +54,8 @@ INLINE vu codes(format f, const uint8_t *chunk, size_t g, size_t i, int v) {
     case NP_Q8_0: return AT(0, 2 + i) ^ 0x80808080;
     case NP_IQ4_NL: return non_linear(quad_bits(AT(0, 2 + i % 16), nibble, 4, 0));
     case NP_MXFP4: return doubled_fp4(quad_bits(AT(0, 1 + i % 16), nibble, 4, 0));
+    case NP_NVFP4: return doubled_fp4(quad_bits(AT(0, 2 + i / 16 * 8 + i % 8), i / 8 % 2 * 4, 4, 0));
+    case NP_TQ2_0: return quad_bits(AT(g / 4 * 32, i), g % 4 * 2, 2, 0);
     case NP_IQ4_XS: return non_linear(quad_bits(AT(16 * g, 8 + i % 16), nibble, 4, 0));
     case NP_Q2_K: return quad_bits(AT(g / 4 * 32, 16 + i), g % 4 * 2, 2, 0);
     case NP_Q3_K: return quad_bits(AT(g / 4 * 32, 32 + i), g % 4 * 2, 2, 0) | quad_bits(AT(0, i), g, 1, 2);
@@ -92,7 +77,9 @@ INLINE vi six_bits(const uint8_t *b, size_t s, size_t which, int v) {
 
 /* The integer scale of group s, in a block of 256. */
 INLINE vi scale(format f, const uint8_t *b, size_t s, int v) {
+    if (has_codebook(f)) return level_scale(f, b, s, v);
     switch (f.type) {
+    case NP_TQ2_0: return splat_i(1);
     case NP_Q2_K: return (vi)byte_bits(b, s, 0, 4, v);
     case NP_Q3_K:
         return (vi)(byte_bits(b, 96 + s % 8, s / 8 * 4, 4, v) |
@@ -107,6 +94,11 @@ INLINE vi scale(format f, const uint8_t *b, size_t s, int v) {
 
 INLINE vf delta(format f, const uint8_t *chunk, size_t column, int v) {
     const uint8_t *block = block_at(f, chunk, column);
+    if (has_codebook(f)) return half_at(block, f.delta_at, v) * level_unit(f);
+    if (f.type == NP_NVFP4) { /* half of an E4M3 number; the second term is the smaller for a denormal */
+        vf normal = (vf)((load_i8(block + column / 16 % 2 * NP_PANEL + v * LANES) << 20) + (119 << 23));
+        return -max_f(-normal, 0x1p-7f - 2 * normal);
+    }
     if (f.type != NP_MXFP4) return half_at(block, f.delta_at, v);
     vi exponent = load_i8(block + v * LANES) & 255; /* the two smallest would be denormal, and give 0 */
     return (vf)(max_i(exponent - 1, (vi){0}) << 23);
@@ -131,7 +123,11 @@ INLINE void read_quantized_row(format f, const uint8_t *panel, int row, int colu
         if (f.block == CHUNK) step *= (float)scale(f, chunk, s, v)[lane];
         for (size_t i = 0; i < (size_t)f.group; i += 4) {
             uint32_t four = codes(f, chunk, at / 32, at % 32 + i, v)[lane];
-            EACH(j, 4) *out++ = step * (float)((int)(four >> 8 * j & 255) - f.zero_point) + floor;
+            EACH(j, 4) {
+                size_t place = i + (size_t)j;
+                out[column + (is_crossed(f) ? crossed_column(place) : place)] =
+                    step * (float)((int)(four >> 8 * j & 255) - f.zero_point) + floor;
+            }
         }
     }
 }

@@ -23,4 +23,7 @@
       : (quad) < 7 ? W((quad) - 5) >> 5 ^ W((quad) - 2) >> 3          \
                    : W(2) >> 5 ^ W(3) >> 2 ^ W(4) >> 1) & 0x1F1F1F1F)
 
+/* Nibbles with codes of three bits: the spare bits of three words hold those of a fourth. See levels.h. */
+#define FOURTH_OF_THREES(a, b, c) ((a) >> 1 ^ (b) >> 2 ^ (c) >> 3)
+
 #endif

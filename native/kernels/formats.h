@@ -11,7 +11,8 @@
  *
  * So a field at byte b of a GGUF block is at byte b * NP_PANEL of a packed one, a vector's 32-bit
  * lanes are rows, and no kernel ever sums across lanes. A float is a block of one value. Fields of five
- * and six bits are then laid out again within their words: see folded.h.
+ * and six bits are then laid out again within their words: see folded.h. Types with a codebook get
+ * larger blocks of our own: see levels.h. An NVFP4 block is cut in two, each with a delta for each group.
  */
 #ifndef NP_FORMATS_H
 #define NP_FORMATS_H
@@ -37,15 +38,20 @@ typedef struct {
     int type;
     int block, bytes;      /* values in a block, and its size */
     int words, words_end;  /* the bytes that are 4-byte words; the rest are 2-byte fields, or one byte */
-    int delta_at;          /* the byte where its delta is: f16, or in MXFP4 a power of two */
+    int delta_at;          /* the byte where its delta is: f16, or a byte in the FP4 types */
     int group;             /* values that share a scale and a minimum */
     int zero_point, reach; /* reach is the largest size of code - zero_point */
     bool has_minimum;
 } format;
 
 #define NP_QUANTIZED(X) \
-    X(Q4_0) X(Q4_1) X(Q5_0) X(Q5_1) X(Q8_0) X(IQ4_NL) X(MXFP4) \
-    X(Q2_K) X(Q3_K) X(Q4_K) X(Q5_K) X(Q6_K) X(IQ4_XS)
+    X(Q4_0) X(Q4_1) X(Q5_0) X(Q5_1) X(Q8_0) X(IQ4_NL) X(MXFP4) X(NVFP4) \
+    X(Q2_K) X(Q3_K) X(Q4_K) X(Q5_K) X(Q6_K) X(IQ4_XS) \
+    X(IQ1_S) X(IQ1_M) X(IQ2_XXS) X(IQ2_S) X(IQ3_XXS) X(IQ3_S) X(TQ2_0)
+
+/* Types that are packed into another's panels, and use its kernels. */
+#define NP_HELD_AS_OTHERS(X) X(IQ2_XS) X(TQ1_0)
+INLINE int held_as(int type) { return type == NP_IQ2_XS ? NP_IQ2_S : type == NP_TQ1_0 ? NP_TQ2_0 : type; }
 
 INLINE format format_of(int type) {
     switch (type) {
@@ -65,11 +71,25 @@ INLINE format format_of(int type) {
     case NP_Q5_K:   return (format){type, 256, 176, 4, 176,   0, 32,  16,  16, true};
     case NP_Q6_K:   return (format){type, 256, 210, 0, 208, 208, 16,  32,  32, false};
     case NP_IQ4_XS: return (format){type, 256, 136, 4, 136,   0, 32, 128, 128, false};
+    case NP_NVFP4:  return (format){type,  32,  18, 2,  18,   0, 16,  12,  12, false};
+    case NP_TQ2_0:  return (format){type, 256,  66, 0,  64,  64, 32,   1,   2, false};
+    case NP_IQ1_S:  return (format){type, 256,  70, 0,  68,  68, 32,   9,   9, false};
+    case NP_IQ1_M:  return (format){type, 256,  78, 0,  76,  76, 16,   9,   9, false};
+    case NP_IQ2_XXS:return (format){type, 256,  98, 0,  96,  96, 32,  43,  43, false};
+    case NP_IQ2_S:  return (format){type, 256, 106, 0, 104, 104, 16,  43,  43, false};
+    case NP_IQ3_XXS:return (format){type, 256, 122, 0, 120, 120, 32,  31,  31, false};
+    case NP_IQ3_S:  return (format){type, 256, 134, 0, 132, 132, 32,  15,  15, false};
     default:        return (format){type,   1,   0, 0,   0,   0,  0,   0,   0, false};
     }
 }
 
 /* Whole-byte weights, whose products do not fit in 16 bits for long. */
-INLINE bool is_wide(format f) { return f.reach > 32; }
+INLINE bool is_wide(format f) { return f.reach > 64; }
+
+/* The types that levels.h lays out. */
+INLINE bool is_crossed(format f) { return f.type == NP_IQ2_XXS || f.type == NP_IQ3_XXS; }
+INLINE bool has_codebook(format f) {
+    return is_crossed(f) || f.type == NP_IQ1_S || f.type == NP_IQ1_M || f.type == NP_IQ2_S || f.type == NP_IQ3_S;
+}
 
 #endif

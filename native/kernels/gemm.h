@@ -25,9 +25,9 @@ INLINE void unpack(format f, const uint8_t *chunk, int columns, unpacked *to) {
 #ifdef PAIRED_TOKENS
             EACH(i, 4) pair_operands(&steps[2 * i][v % TILE_VECTORS], &steps[2 * i + 1][v % TILE_VECTORS]);
 #endif
-            if (f.block != CHUNK || g == 0) to->deltas[g][v] = delta(f, chunk, 32 * g, v);
             EACH(i, 32 / f.group) {
                 size_t s = g * (size_t)(32 / f.group) + (size_t)i;
+                if (f.block != CHUNK || s == 0) to->deltas[s][v] = delta(f, chunk, s * (size_t)f.group, v);
                 if (f.block == CHUNK) unpack_scale(f, chunk, s, v, to->scales[s][v]);
                 if (f.has_minimum) to->minimums[s][v] = minimum(f, chunk, s, v);
             }

@@ -39,7 +39,7 @@ INLINE uintptr_t first_prefetch(format f, const uint8_t *from, int distance, con
 }
 
 static __attribute__((noinline)) part *cut_into_parts(const np_product *p, int tokens, int vectors, part *parts) {
-    format f = format_of(p->input->type);
+    format f = format_of(held_as(p->input->type));
     part *next = parts;
     for (int stream = 0; stream < p->reading.streams; stream++)
         for (int t = 0; t < p->count; t += tokens) {

@@ -25,14 +25,14 @@ NP_QUANTIZED(DEFINE)
 #undef DEFINE
 
 static size_t input_bytes(int type, int columns, int tokens) {
-    format f = format_of(type);
+    format f = format_of(held_as(type));
     if (f.block == 1)
         return (size_t)np_ceil_div(columns, FLOAT_CHUNK) * (size_t)tokens * FLOAT_CHUNK * sizeof(float);
     return ((size_t)np_ceil_div(columns, CHUNK) * (size_t)tokens + NP_TILE_TOKENS) * sizeof(record);
 }
 
 static void prepare(const np_input *input, int token, const float *x) {
-    switch (input->type) {
+    switch (held_as(input->type)) {
 #define CASE(T) case NP_##T: prepare_quantized(format_of(NP_##T), input, token, x); break;
         NP_QUANTIZED(CASE)
 #undef CASE
@@ -49,12 +49,12 @@ static void multiply(const np_product *p, uint8_t *scratch) {
         CASE(F32) CASE(F16) CASE(BF16)
 #undef CASE
     default: /* a few tokens are cut into equal tiles */
-        forms[p->input->type][p->count > NP_FEW ? 0 : np_ceil_div(p->count, np_ceil_div(p->count, FEW_TOKENS))](p, scratch);
+        forms[held_as(p->input->type)][p->count > NP_FEW ? 0 : np_ceil_div(p->count, np_ceil_div(p->count, FEW_TOKENS))](p, scratch);
     }
 }
 
 static void read_row(int type, const uint8_t *panel, int row, int columns, float *out) {
-    switch (type) {
+    switch (held_as(type)) {
 #define CASE(T) case NP_##T: read_quantized_row(format_of(NP_##T), panel, row, columns, out); break;
         NP_QUANTIZED(CASE)
 #undef CASE

@@ -1,5 +1,4 @@
 /* The part of tile.h's interface for sets that multiply signed bytes by signed bytes. */
-INLINE int run_length(format f) { return f.group; }
 #ifndef RUNNING_SUMS
 INLINE bool is_corrected(format f) { return (void)f, false; }
 INLINE int32_t correction(format f, vi sums) { return (void)f, (void)sums, 0; }

@@ -33,7 +33,7 @@
 
 typedef struct {
     vi scales[16][PANEL_VECTORS][SCALE_FORMS];
-    vf deltas[8][PANEL_VECTORS], minimums[16][PANEL_VECTORS];
+    vf deltas[16][PANEL_VECTORS], minimums[16][PANEL_VECTORS];
     vi operands[PANEL_VECTORS / TILE_VECTORS][CHUNK / 4][TILE_VECTORS];
 } unpacked;
 
@@ -147,14 +147,15 @@ INLINE void add_scaled_group(tile k, size_t g, dot_sum *sums, vi *totals) {
     }
 }
 
-/* results += delta * totals + minimums * sums, for the block that starts at column 32 * g. */
-INLINE void finish_block(tile k, size_t g, vi *totals, vf *results) {
+/* results += delta * totals + minimums * sums, for the columns from 32 * g + start that share a delta. */
+INLINE void finish_block(tile k, size_t g, int start, vi *totals, vf *results) {
     format f = k.f;
 #ifdef PAIRED_TOKENS
     if (!k.packed) unpair_totals(totals);
 #endif
     EACH(v, k.vectors) {
-        vf d = k.packed ? delta(f, k.chunk, 32 * g, k.first + v) : k.ready->deltas[g][k.first + v];
+        vf d = k.packed ? delta(f, k.chunk, 32 * g + (size_t)start, k.first + v)
+                        : k.ready->deltas[g * (size_t)(32 / f.group) + (size_t)(start / f.group)][k.first + v];
         EACH(t, k.tokens) {
             int i = t * k.vectors + v;
             results[i] = madd(to_float(totals[i]), d * k.records[t].deltas[g], results[i]);
@@ -181,7 +182,7 @@ INLINE void store_results(tile k, const vf *results, float *out) {
 INLINE void finish_large_block(tile k, vi *totals, float *out) {
     vf results[TILE_SIZE];
     load_results(k, out, results);
-    finish_block(k, 0, totals, results);
+    finish_block(k, 0, 0, totals, results);
     store_results(k, results, out);
 }
 
@@ -197,12 +198,13 @@ INLINE void multiply_small_blocks(tile k, size_t first, size_t end, float *out) 
             EACH(t, k.tokens) EACH(v, k.vectors) {
                 int i = t * k.vectors + v;
                 vi total = dot_total(k.f, sums[i], k.records[t].multiples + run_at(k.f, g, start));
-                totals[i] = run ? totals[i] + total : total;
+                totals[i] = start % k.f.group ? totals[i] + total : total;
             }
+            if ((start + run_length(k.f)) % k.f.group) continue;
+            if (!is_roomy(k)) load_results(k, out, results);
+            finish_block(k, g, start / k.f.group * k.f.group, totals, results);
+            if (!is_roomy(k)) store_results(k, results, out);
         }
-        if (!is_roomy(k)) load_results(k, out, results);
-        finish_block(k, g, totals, results);
-        if (!is_roomy(k)) store_results(k, results, out);
     }
     if (is_roomy(k)) store_results(k, results, out);
 }

@@ -2,21 +2,25 @@
 
 import numpy as np
 import pytest
-from gguf import GGML_QUANT_SIZES
+from gguf import GGML_QUANT_SIZES, dequantize
 from gguf import GGMLQuantizationType as T
 
 import nopal
-from graphs import FLOATS, SCALES, engine_for, random_matrix, run, tensors_of
+from graphs import engine_for, run, tensors_of
+from matrices import FLOATS, SCALES, random_matrix
+from nopal.engine.native import ffi, lib
 from nopal.graph import ops
 from nopal.graph.interpreter import interpret
 
+CODEBOOKS = [T.IQ1_S, T.IQ1_M, T.IQ2_XXS, T.IQ2_XS, T.IQ2_S, T.IQ3_XXS, T.IQ3_S]
 each_type = pytest.mark.parametrize("kind", [*FLOATS, *SCALES], ids=lambda kind: kind.name)
 each_quantized_type = pytest.mark.parametrize("kind", SCALES, ids=lambda kind: kind.name)
 
 
 def shapes(kind):
     """Tokens, rows and columns, none of them a whole tile or chunk where the type allows."""
-    columns = {1: (1, 37, 301), 32: (32, 96, 352), 256: (256, 256, 768)}[GGML_QUANT_SIZES[kind][0]]
+    block = GGML_QUANT_SIZES[kind][0]
+    columns = {1: (1, 37, 301), 256: (256, 256, 768)}.get(block, (block, 3 * block, 11 * block))
     return zip((1, 7, 13), (1, 33, 70), columns, strict=True)
 
 
@@ -83,6 +87,50 @@ def test_an_embedding_is_the_dequantized_row(isa, kind, tmp_path):
     np.testing.assert_allclose(run(ops.embed(table), rows), table.array(), rtol=1e-6, atol=1e-6)
 
 
+@pytest.mark.parametrize("kind", CODEBOOKS, ids=lambda kind: kind.name)
+def test_every_entry_of_a_codebook_is_read_exactly(kind, tmp_path):
+    """There are 32,768 draws or more, from 2,048 entries or fewer."""
+    matrix = random_matrix(np.random.default_rng(11), kind, 256, 1024)
+    table = tensors_of(tmp_path, table=matrix)["table"]
+    want = table.array()
+    np.testing.assert_array_equal(run(ops.embed(table), 256), want)
+
+
+@pytest.mark.parametrize("kind", CODEBOOKS, ids=lambda kind: kind.name)
+def test_activations_that_follow_the_signs_of_the_weights_do_not_overflow(isa, kind, tmp_path):
+    matrix = random_matrix(np.random.default_rng(12), kind, 64, 512)
+    x = np.sign(dequantize(*matrix))
+    got, w = product(tmp_path, x, matrix)
+    assert_exact(got, x, w)
+
+
+@each_quantized_type
+def test_experts_of_every_type(isa, kind, tmp_path):
+    rng = np.random.default_rng(13)
+    stack = random_matrix(rng, kind, 3 * 40, 256)[0].reshape(3, 40, -1), kind
+    x, scores = exact_inputs(rng, 40, 256), rng.random((40, 3))
+    t = tensors_of(tmp_path, x=x, scores=scores, w=stack)
+    chosen = ops.top_k(ops.embed(t["scores"]), 1)
+    got = run(ops.linear(ops.embed(t["x"]), t["w"], indices=chosen), 40)
+    for expert, w in enumerate(np.float64(dequantize(*stack))):
+        mine = scores.argmax(axis=1) == expert
+        assert_exact(got[mine], x[mine], w)
+
+
+@each_type
+@pytest.mark.parametrize("rows", [1, 32, 45])
+def test_packing_writes_every_byte_of_its_panels_and_no_other(kind, rows):
+    for columns in (768, 1024):
+        source = ffi.from_buffer(
+            "uint8_t[]", random_matrix(np.random.default_rng(14), kind, rows, columns)[0]
+        )
+        size = -(-rows // lib.NP_PANEL) * lib.np_panel_bytes(kind, columns)
+        clean, dirty = np.zeros(size + 64, np.uint8), np.full(size + 64, 255, np.uint8)
+        for panels in (clean, dirty):
+            lib.np_pack(kind, source, rows, columns, ffi.from_buffer("uint8_t[]", panels))
+        np.testing.assert_array_equal(np.flatnonzero(clean != dirty), size + np.arange(64))
+
+
 def test_every_finite_f16_is_read_exactly(isa, tmp_path):
     halves = np.arange(1 << 16).astype(np.uint16).view(np.float16)
     halves = halves[np.isfinite(halves)].reshape(62, -1)
@@ -108,7 +156,7 @@ def test_fused_stages_equal_the_interpreter(isa, threads, tmp_path):
 @each_type
 def test_no_way_to_read_and_no_size_of_step_changes_a_bit(isa, kind, tmp_path, monkeypatch):
     rng = np.random.default_rng(9)
-    columns = {1: 141, 32: 288, 256: 512}[GGML_QUANT_SIZES[kind][0]]
+    columns = {1: 141, 32: 288, 64: 320, 256: 512}[GGML_QUANT_SIZES[kind][0]]
     x = exact_inputs(rng, 14, columns)
     t = tensors_of(tmp_path, x=x, w=random_matrix(rng, kind, 18 * 32 - 5, columns))
     out = ops.linear(ops.embed(t["x"]), t["w"])
@@ -122,7 +170,11 @@ def test_no_way_to_read_and_no_size_of_step_changes_a_bit(isa, kind, tmp_path, m
             np.testing.assert_array_equal(found, expected[:count])
 
 
-@pytest.mark.parametrize("kinds", [(T.Q4_K, T.Q4_K), (T.Q4_K, T.Q6_K)], ids=["same", "mixed"])
+@pytest.mark.parametrize(
+    "kinds",
+    [(T.Q4_K, T.Q4_K), (T.Q4_K, T.Q6_K), (T.IQ2_XXS, T.IQ2_XS)],
+    ids=["same", "mixed", "low"],
+)
 @pytest.mark.parametrize("streams", [1, 2, 4])
 def test_gated_experts_in_several_streams(isa, kinds, streams, tmp_path, monkeypatch):
     monkeypatch.setenv("NOPAL_READ", f"{streams},0,0")
@@ -148,16 +200,7 @@ def test_one_stage_multiplies_matrices_of_different_types(isa, tmp_path):
     assert_exact(got, np.tile(x, 4), np.hstack([np.float64(t[name].array()) for name in kinds]))
 
 
-@pytest.mark.parametrize("kind", [T.IQ2_XXS, T.IQ3_S], ids=lambda kind: kind.name)
-def test_a_type_with_no_kernel_runs_as_f16_with_a_warning(kind, tmp_path):
-    rng = np.random.default_rng(6)
-    x = exact_inputs(rng, 3, 256)
-    with pytest.warns(nopal.NopalWarning, match=f"no kernel for {kind.name}.*slower"):
-        got, w = product(tmp_path, x, random_matrix(rng, kind, 35, 256, scales={kind: [0]}))
-    assert_exact(got, x, np.float64(np.float16(w)))
-
-
 def test_a_type_that_cannot_be_dequantized_is_refused(tmp_path):
-    matrix = random_matrix(np.random.default_rng(7), T.Q8_K, 2, 256, scales={T.Q8_K: []})
+    matrix = np.zeros((2, GGML_QUANT_SIZES[T.Q8_K][1]), np.uint8), T.Q8_K
     with pytest.raises(nopal.ModelError, match="w has type Q8_K"):
         product(tmp_path, np.ones((1, 256)), matrix)

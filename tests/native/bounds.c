@@ -32,7 +32,7 @@ static void release_all(void) {
 }
 
 static void matrix(const np_kernels *k, int type, int rows, int columns, int tokens) {
-    size_t panel_bytes = np_panel_bytes(type, columns), source_bytes = panel_bytes / NP_PANEL * (size_t)rows;
+    size_t panel_bytes = np_panel_bytes(type, columns), source_bytes = np_row_bytes(type, columns) * (size_t)rows;
     uint8_t *source = buffer(source_bytes), *panel = buffer(panel_bytes);
     for (size_t i = 0; i < source_bytes; i++) source[i] = (uint8_t)(i * 2654435761u >> 13);
     np_pack(type, source, rows, columns, panel);
@@ -93,14 +93,14 @@ static void rows(const np_kernels *k, int count) {
 
 int main(void) {
 #define NAME(T) NP_##T,
-    static const int types[] = {NP_QUANTIZED(NAME) NP_F32, NP_F16, NP_BF16};
+    static const int types[] = {NP_QUANTIZED(NAME) NP_HELD_AS_OTHERS(NAME) NP_F32, NP_F16, NP_BF16};
     static const int sizes[] = {1, 2, 3, 5, 6, 7, 9, 13, 17, 31, 33, 65, 129};
     const np_kernels *k;
     for (int set = 0; (k = np_kernels_at(set)); set++) {
         for (size_t i = 0; i < sizeof sizes / sizeof *sizes; i++) {
             int n = sizes[i];
             for (size_t t = 0; t < sizeof types / sizeof *types; t++) {
-                int block = format_of(types[t]).block;
+                int block = types[t] == NP_NVFP4 ? 64 : format_of(held_as(types[t])).block;
                 matrix(k, types[t], np_min(n, NP_PANEL), block * (block == 256 ? 1 + n % 3 : n), 1 + n % 19);
             }
             for (int last_key = 0; last_key < 3 * NP_PAGE; last_key += 37) {

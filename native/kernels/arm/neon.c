@@ -1,5 +1,5 @@
 /* NEON without dot products, as on a Cortex-A72. Products of bytes are 16 bits wide: weights of up
- * to 6 bits sum in them over a whole run, and whole bytes are widened at each step. */
+ * to 7 bits sum in them over a whole run, and whole bytes are widened at each step. */
 #define TILE_TOKENS 4
 #define TILE_VECTORS 2
 #define DECODE_VECTORS 4
@@ -10,6 +10,7 @@ typedef struct {
 } dot_sum;
 typedef const int32_t *dot_words;
 
+INLINE int run_length(format f) { return is_wide(f) || f.reach * 127 * (f.group / 4) <= INT16_MAX ? f.group : 16; }
 INLINE dot_words load_words(const int32_t *from) { return from; }
 INLINE dot_sum dot_start(format f, int32_t start) { return (void)f, (void)start, (dot_sum){{0}, {0}}; }
 

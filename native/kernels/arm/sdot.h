@@ -5,6 +5,7 @@
 typedef vi dot_sum;
 typedef int8x16_t dot_words;
 
+INLINE int run_length(format f) { return f.group; }
 INLINE bool is_corrected(format f) { return f.zero_point && !is_wide(f); }
 INLINE int32_t correction(format f, vi sums) { return -f.zero_point * vaddvq_s32(sums); }
 INLINE dot_words load_words(const int32_t *from) { return (int8x16_t)vld1q_s32(from); }

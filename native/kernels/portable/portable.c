@@ -63,6 +63,7 @@ INLINE void store_words(void *to, vi q) {
     EACH(i, LANES) ((int8_t *)to)[i] = (int8_t)q[i];
 }
 
+INLINE int run_length(format f) { return f.group; }
 INLINE dot_words load_words(const int32_t *from) { return from; }
 INLINE dot_sum dot_start(format f, int32_t start) { return (void)f, (void)start, (vi){0}; }
 INLINE vi dot_total(format f, dot_sum sum, const int32_t *multiples) { return (void)f, (void)multiples, sum; }

@@ -2,7 +2,8 @@
  *
  * Steps are vpmaddubsw, summed in 16 bits over a whole run. Those sums may wrap: the run starts from
  * minus what the codes' zero point adds, and its true total fits. For weights of up to 6 bits it always
- * does. For whole bytes, whole_bytes.h makes activations for which it does.
+ * does. For larger ones, and the longer runs of the IQ2 and IQ3 types, whole_bytes.h makes activations
+ * for which it does.
  */
 #include <immintrin.h>
 
@@ -13,7 +14,7 @@ typedef vi dot_sum;
 typedef const int32_t *dot_words;
 
 INLINE bool is_corrected(format f) { return f.zero_point; }
-INLINE int run_length(format f) { return f.reach * 127 * (f.group / 2) <= INT16_MAX ? f.group : 16; }
+INLINE int run_length(format f) { return is_wide(f) ? 16 : f.group; }
 INLINE vi operand(format f, vu codes) { return (void)f, (vi)codes; }
 
 /* Two 16-bit corrections: for bytes 0 and 1 of each quad, and for bytes 2 and 3. */

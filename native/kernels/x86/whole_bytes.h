@@ -41,6 +41,20 @@ INLINE vi set_ranges(const float *x) {
     return max_i(largest, (vi)(total * (127 / SET_TOTAL)));
 }
 
+/* For a block with one step: a peak whose step lets every set's sum fit, with room for rounding. It is
+ * seldom above the true peak, since a set's activations may average 47 of the 127 levels or more. */
+INLINE vi heaviest_set(format f, const float *x) {
+    int size = run_length(f) / 2, most = (INT16_MAX / f.reach - size / 2) / size * size;
+    vi largest = {0};
+    for (int at = 0; at < f.block; at += run_length(f)) {
+        vf total = {0};
+        EACH(i, run_length(f) / LANES) total += abs_f(load(x + at + i * LANES));
+        total += _mm256_permute_ps(total, SWAP_NEIGHBOURS);
+        largest = max_i(largest, (vi)(total + _mm256_permute2f128_ps(total, total, 1)));
+    }
+    return (vi)((vf)largest * (127.0f / (float)most));
+}
+
 INLINE void store_by_run(int32_t *to, __m256i x) {
     to[0] = _mm256_cvtsi256_si32(x);
     to[1] = _mm256_extract_epi32(x, 4);
