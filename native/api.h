@@ -238,10 +238,9 @@ typedef struct {
     double *seconds; /* NULL, or where to add each op's time */
 } np_step;
 
-size_t np_cache_bytes(int kv_type, int kv_heads, int head_size); /* one ATTEND's, in a page */
-size_t np_attend_bytes(const np_attend *op);                     /* in a page */
-size_t np_blocks_bytes(const np_choose_blocks *op);              /* in a page */
-size_t np_scan_bytes(int heads, int key_size, int value_size);   /* one SCAN's, in a state */
+size_t np_attend_bytes(const np_attend *op);                   /* in a page */
+size_t np_blocks_bytes(const np_choose_blocks *op);            /* in a page */
+size_t np_scan_bytes(int heads, int key_size, int value_size); /* one SCAN's, in a state */
 size_t np_workspace_bytes(const np_program *program, const np_step *step, int threads);
 size_t np_slot_start(const np_program *program, const np_step *step, const np_slot *slot); /* in floats */
 
@@ -253,8 +252,6 @@ void np_erase(const np_program *program, int table, uint8_t *page, int first);
 void np_run(const np_program *program, np_step *step, np_pool *pool, double seconds);
 
 /* ---- Logits ---- */
-
-int np_all_finite(const np_kernels *kernels, const float *values, size_t count);
 
 enum {
     NP_CANDIDATES = 256, /* the largest `k` of a sampler */

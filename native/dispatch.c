@@ -3,6 +3,7 @@
 #include "system.h"
 
 extern const np_kernels np_portable, np_avx2, np_avxvnni, np_avx512, np_neon, np_dotprod, np_i8mm;
+const np_kernels *np_amx(void);
 
 #ifdef __x86_64__
 #include <cpuid.h>
@@ -32,11 +33,25 @@ static inline bool has_avx512(void) {
            __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vnni");
 #endif
 }
+
+static inline bool has_amx(void) {
+#ifdef NP_EMULATE_VNNI
+    return has_avx2();
+#else
+    unsigned a, b, c, d;
+    if (!has_avx512() || !__get_cpuid_count(7, 0, &a, &b, &c, &d) || (d >> 24 & 3) != 3) return false;
+    __asm__("xgetbv" : "=a"(a), "=d"(d) : "c"(0));
+    return (a >> 17 & 3) == 3;
+#endif
+}
 #endif
 
 const np_kernels *np_kernels_at(int index) {
 #ifdef NP_HAS_avx512
     if (has_avx512() && index-- == 0) return &np_avx512;
+#endif
+#ifdef NP_HAS_amx /* second, since it has not yet passed its tests on real tiles */
+    if (has_amx() && index-- == 0) return np_amx();
 #endif
 #ifdef NP_HAS_avxvnni
     if (has_avxvnni() && index-- == 0) return &np_avxvnni;

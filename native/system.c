@@ -137,6 +137,15 @@ void np_unlock(np_condition *condition) { pthread_mutex_unlock(&condition->mutex
 void np_wait(np_condition *condition) { pthread_cond_wait(&condition->variable, &condition->mutex); }
 void np_wake_all(np_condition *condition) { pthread_cond_broadcast(&condition->variable); }
 
+#if defined(__x86_64__) && defined(__linux__)
+bool np_permit_tiles(void) {
+    enum { REQUEST_PERMISSION = 0x1023, TILE_DATA = 18 };
+    return syscall(SYS_arch_prctl, REQUEST_PERMISSION, TILE_DATA) == 0;
+}
+#else
+bool np_permit_tiles(void) { return true; }
+#endif
+
 #if defined(__aarch64__) && defined(__linux__)
 #include <sys/auxv.h>
 

@@ -30,6 +30,7 @@ void np_unlock(np_condition *condition);
 void np_wait(np_condition *condition);
 void np_wake_all(np_condition *condition);
 
+bool np_permit_tiles(void); /* whether this process may now use AMX */
 bool np_arm_has_dotprod(void);
 bool np_arm_has_i8mm(void);
 

@@ -55,7 +55,7 @@ static void store_token(np_head head, int token, const float *key, const float *
     for (int start = 0; start < values.size && !head.viewed; start += 32) store_block(values, token, start, value);
 }
 
-/* Four rows of 32 values become 32 rows of four, NP_PAGE asome. */
+/* Four rows of 32 values become 32 rows of four, NP_PAGE apart. */
 INLINE void transpose_four(const float *from, float *to) {
     typedef float four __attribute__((vector_size(16), aligned(4), may_alias));
     EACH(i, 8) {

@@ -81,10 +81,6 @@ static plan plan_of(const np_stage *stage, const np_segment *segment) {
     return p;
 }
 
-size_t np_cache_bytes(int kv_type, int kv_heads, int head_size) {
-    return 2 * (size_t)kv_heads * np_half_bytes(kv_type, head_size);
-}
-
 static size_t head_bytes(const np_attend *op) {
     return np_half_bytes(op->kv_type, op->heads.head_size) + (op->viewed ? 0 : np_half_bytes(op->kv_type, op->value_size));
 }

@@ -167,9 +167,9 @@ static void run(const np_stage *stage) {
     plan p = plan_of(stage);
     uint8_t *data = stage->shared;
     for (int m = 0; m < p.op->count; m++) {
-        int twin = first_of_type(p.op, m);
+        int first = first_of_type(p.op, m);
         np_input own = {.data = data, .type = p.op->matrices[m].type, .columns = p.columns, .tokens = p.items};
-        p.inputs[m] = twin < m ? p.inputs[twin] : own;
+        p.inputs[m] = first < m ? p.inputs[first] : own;
         data += input_bytes(&p, m);
     }
     np_group all = {.count = p.items};
