@@ -25,7 +25,7 @@ include_directories(.)
 
 # Only the kernel sets get instruction-set flags, so the rest runs on any CPU of the family.
 file(GLOB ops CONFIGURE_DEPENDS ops/*.c)
-add_library(nopal SHARED bandwidth.c dispatch.c executor.c load.c logits.c pack/codebooks.c pack/pack.c pool.c system.c ${ops})
+add_library(nopal SHARED bandwidth.c decode.c dispatch.c executor.c load.c logits.c pack/codebooks.c pack/pack.c pool.c system.c ${ops})
 target_link_libraries(nopal PRIVATE Threads::Threads m)
 
 function(add_kernels name source)

@@ -55,7 +55,7 @@ enum {
     NP_EMBED, NP_CONSTANT, NP_POSITION, NP_LINEAR, NP_NORM, NP_ANGLES, NP_ROTATE, NP_ATTEND, NP_CONV,
     NP_SCAN, NP_GATHER, NP_SLICE, NP_CONCAT, NP_ACTIVATE, NP_ADD, NP_MUL, NP_DIVIDE, NP_SCALE, NP_CLAMP,
     NP_SOFTMAX, NP_SUM, NP_TOP_K, NP_TAKE, NP_WEIGHTED_SUM, NP_AFTER, NP_CUSTOM,
-    NP_CHOOSE_BLOCKS, NP_REPEAT, NP_GREATER, NP_MASK, NP_EMBED_NGRAMS
+    NP_CHOOSE_BLOCKS, NP_REPEAT, NP_GREATER, NP_MASK, NP_EMBED_NGRAMS, NP_GIVEN, NP_MERGE
 };
 enum {
     NP_IDENTITY, NP_SILU, NP_GELU, NP_GELU_TANH, NP_RELU, NP_TANH, NP_SIGMOID, NP_SOFTPLUS, NP_EXP,
@@ -64,7 +64,8 @@ enum {
 enum {
     NP_MATRICES = 4, /* in one LINEAR */
     NP_STREAMS = 4,  /* the most panels that a thread reads together */
-    NP_FEW = 9       /* up to this many tokens, a product is bound by memory as much as by arithmetic */
+    NP_FEW = 9,      /* up to this many tokens, a product is bound by memory as much as by arithmetic */
+    NP_LONG = 512    /* past this many, their activations outgrow the caches */
 };
 
 /* A value's rows in the workspace: one for each of the step's tokens, or only for the wanted ones. */
@@ -84,6 +85,7 @@ typedef struct {
     np_weight *weight;
     const float *bias;     /* or NULL */
     const float *scales;   /* NULL, or a factor on each matrix's weights */
+    const int32_t *panels; /* NULL, or the only panels to multiply by, which make up `rows` */
     int32_t type, rows;
     int32_t number;        /* its place in an adapter's table */
     np_slot out;
@@ -120,6 +122,7 @@ typedef struct {
 /* Makes the cosines and then the sines that ROTATE takes as in[1]. */
 typedef struct {
     const float *frequencies, *long_frequencies;
+    const int32_t *axes; /* NULL, or for each pair, which of an np_token's axes turns it */
     int32_t long_after;
     int32_t shift; /* added to each position */
     float magnitude;
@@ -137,6 +140,8 @@ typedef struct {
     np_rotate heads;
     int32_t kv_heads, kv_type, window, causal, value_size, block;
     int32_t viewed;     /* there is no v: the values are the start of each key */
+    int32_t both_ways;  /* a query sees as far as its np_token's `last` */
+    int32_t only_stores;
     float scale, softcap;
     const float *sinks; /* or NULL */
     int32_t table;      /* which of a segment's page tables */
@@ -200,6 +205,7 @@ typedef struct {
         np_scan scan;
         struct { int32_t start, size, period; } slice;
         struct { int32_t token; } after;
+        struct { int32_t start; } given; /* in a token's row. A token that has none takes in[0] */
         struct { int32_t heads; } concat;
         struct { int32_t groups; } top_k;
         struct { int32_t function; } activate;
@@ -216,25 +222,38 @@ typedef struct {
     size_t floats[2]; /* in the workspace for each token, and for each wanted one */
 } np_program;
 
+/* What a token has besides its id, if it is part of an image or a guess. */
+typedef struct {
+    const float *row; /* for GIVEN, or NULL */
+    int32_t axes[3];
+    int32_t last;     /* the position of its image's last token, or its own */
+} np_token;
+
 /* Consecutive tokens of one sequence. */
 typedef struct {
     int32_t first, count;         /* among the step's tokens */
     int32_t first_wanted, wanted; /* among its wanted rows; they are the segment's last tokens */
     int32_t position;             /* of its first token */
     int32_t length;               /* of the whole sequence, which picks the RoPE frequencies */
+    int32_t lag;                  /* without `tokens`, how far every axis is behind the position */
+    int32_t sure;                 /* with a `sure_state`, how many of the tokens are not drafts */
+    const np_token *tokens;       /* or NULL */
     uint8_t *const *const *tables;
     const uint8_t *state;         /* the recurrent state before these tokens */
     uint8_t *next_state;          /* and where to leave it after them */
+    uint8_t *sure_state;          /* NULL, or where to leave it before the drafts too */
     const np_lora *adapter;       /* or NULL */
 } np_segment;
 
 typedef struct {
-    const int32_t *ids;
-    const np_segment *segments;
+    int32_t *ids;
+    np_segment *segments;
     int32_t segment_count, tokens, wanted;
     int32_t rank;    /* the largest in any segment's adapter */
     int32_t next;    /* the first op that has not run */
+    int32_t resume;  /* if that op has begun, its first job that has not */
     uint8_t *workspace;
+    size_t capacity; /* of the workspace */
     double *seconds; /* NULL, or where to add each op's time */
 } np_step;
 
@@ -248,7 +267,7 @@ size_t np_slot_start(const np_program *program, const np_step *step, const np_sl
 void np_erase(const np_program *program, int table, uint8_t *page, int first);
 
 /* Run ops until the end, an op for Python, or `seconds` have passed, which lets the caller see signals
- * and cancellation. Any thread may go on from there. */
+ * and cancellation. Any thread may go on from there. Over NP_LONG tokens, it can stop within an op. */
 void np_run(const np_program *program, np_step *step, np_pool *pool, double seconds);
 
 /* ---- Logits ---- */
@@ -269,9 +288,31 @@ typedef struct {
 int32_t np_draw(const np_kernels *kernels, const np_sampler *sampler, const float *logits, int count);
 
 /* After a step: for each wanted row of a slot, in parallel, a token by its segment's sampler. That may
- * be NULL, and then the row is only checked. A segment's rows take successive random numbers. */
+ * be NULL, and then the row is only checked. A segment's rows take successive random numbers, past `used`. */
 void np_sample(const np_program *program, const np_step *step, np_pool *pool, const np_slot *slot,
-               np_sampler *const *samplers, int32_t *tokens);
+               np_sampler *const *samplers, int used, int32_t *tokens);
+
+/* Tokens, with room for more. */
+typedef struct {
+    int32_t *ids;
+    int32_t length;
+    int32_t end; /* of the repeat that was last found */
+} np_text;
+
+/* The length, up to `most`, of the longest ending of the text that also stands earlier in it. */
+int np_find_repeat(np_text *text, int most);
+
+/* When a reply needs Python again: at one of its `ends`, or when `repeat` tokens of its text recur. */
+typedef struct {
+    const int32_t *ends;
+    np_text *text; /* or NULL */
+    int32_t end_count, repeat;
+} np_until;
+
+/* After np_sample, on a step of one token for each segment: evaluate what was drawn, and draw again.
+ * `tokens` is [step][segment]. Returns how many steps it then holds, up to `steps`. */
+int np_decode(const np_program *program, np_step *step, np_pool *pool, const np_slot *slot,
+              np_sampler *const *samplers, np_until *const *untils, int steps, int32_t *tokens);
 
 /* The indices of the k largest values, largest first; of equals, the lower index. 1 <= k <= count. */
 void np_top_k(const np_kernels *kernels, const float *values, int count, int k, int32_t *indices);

@@ -18,6 +18,31 @@ static void run_row(const void *context, int index, int thread) {
         .out = np_at(stage, &op->out, index), .scratch = np_scratch(stage, thread)});
 }
 
+typedef struct {
+    np_job *job;
+    const void *context;
+    int first;
+} some_jobs;
+
+static void run_later_job(const void *context, int index, int thread) {
+    const some_jobs *some = context;
+    some->job(some->context, some->first + index, thread);
+}
+
+void np_parallel_until(const np_stage *stage, int count, np_job *job, const void *context) {
+    if (stage->rows <= NP_LONG && !*stage->resume) {
+        np_parallel(stage->pool, count, job, context);
+        return;
+    }
+    some_jobs some = {job, context, *stage->resume};
+    do {
+        int round = np_min(count - some.first, 24 * stage->threads);
+        np_parallel(stage->pool, round, run_later_job, &some);
+        some.first += round;
+    } while (some.first < count && np_seconds() < stage->deadline);
+    *stage->resume = some.first < count ? some.first : 0;
+}
+
 static np_stage stage_of(const np_program *program, const np_step *step, int index, int threads) {
     const np_op *op = &program->ops[index];
     return (np_stage){.program = program, .step = step, .op = op, .kernels = program->kernels, .threads = threads,
@@ -68,7 +93,7 @@ void np_run(const np_program *program, np_step *step, np_pool *pool, double seco
     double start = np_seconds(), now = start;
     np_busy_until(start + seconds + 1);
     if (step->next == 0) fill_places(step, places);
-    for (; step->next < program->op_count && now - start <= seconds; step->next++) {
+    for (; step->next < program->op_count && now - start <= seconds; step->next += !step->resume) {
         np_stage stage = stage_of(program, step, step->next, np_pool_threads(pool));
         np_needs needs = needs_of(&stage);
         stage.pool = pool;
@@ -76,6 +101,8 @@ void np_run(const np_program *program, np_step *step, np_pool *pool, double seco
         stage.shared = (uint8_t *)places + places_bytes(step);
         stage.scratch = stage.shared + needs.shared;
         stage.scratch_stride = needs.each_thread;
+        stage.resume = &step->resume;
+        stage.deadline = start + seconds;
 
         if (stage.op->kind == NP_CUSTOM && !stage.op->custom.function && stage.rows) break;
         if (kinds[stage.op->kind]->run)

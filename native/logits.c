@@ -60,7 +60,7 @@ typedef struct {
     const np_segment *segments;
     np_sampler *const *samplers;
     const float *rows;
-    int width;
+    int width, used; /* random numbers, by earlier steps of an np_decode */
     int32_t *tokens;
 } sampling;
 
@@ -74,13 +74,13 @@ static void sample_row(const void *context, int row, int thread) {
     int32_t token = all->kernels->all_finite(logits, (size_t)all->width) ? NP_NOT_DRAWN : NP_NOT_FINITE;
     if (sampler && token == NP_NOT_DRAWN)
         token = draw(all->kernels, sampler, logits, all->width,
-                     sampler->random[sampler->next + row - segment->first_wanted]);
+                     sampler->random[sampler->next + all->used + row - segment->first_wanted]);
     all->tokens[row] = token;
 }
 
 void np_sample(const np_program *program, const np_step *step, np_pool *pool, const np_slot *slot,
-               np_sampler *const *samplers, int32_t *tokens) {
+               np_sampler *const *samplers, int used, int32_t *tokens) {
     const float *rows = (const float *)step->workspace + np_slot_start(program, step, slot);
     np_parallel(pool, step->wanted, sample_row,
-                &(sampling){program->kernels, step->segments, samplers, rows, slot->width, tokens});
+                &(sampling){program->kernels, step->segments, samplers, rows, slot->width, used, tokens});
 }

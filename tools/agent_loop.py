@@ -102,7 +102,10 @@ def thought(ask: Ask) -> bool:
 def schema_after_thought(ask: Ask) -> bool:
     schema = {"type": "object", "properties": {"sum": {"type": "integer"}}, "required": ["sum"]}
     shape = {"type": "json_schema", "json_schema": {"name": "sum", "schema": schema}}
-    messages = [{"role": "system", "content": "Be brief."}, *user("Give the sum of 2 and 3 in JSON.")]
+    messages = [
+        {"role": "system", "content": "Be brief."},
+        *user("Give the sum of 2 and 3 in JSON."),
+    ]
     reply = ask(messages, think=True, response_format=shape)
     return json.loads(reply["content"]) == {"sum": 5} and bool(reply["reasoning_content"])
 
@@ -129,8 +132,12 @@ def complete(
         for call in part["tool_calls"] or ():
             if call["id"]:
                 function = {"name": call["function"]["name"], "arguments": ""}
-                message["tool_calls"] += [{"id": call["id"], "type": "function", "function": function}]
-            message["tool_calls"][-1]["function"]["arguments"] += call["function"]["arguments"] or ""
+                message["tool_calls"] += [
+                    {"id": call["id"], "type": "function", "function": function}
+                ]
+            message["tool_calls"][-1]["function"]["arguments"] += (
+                call["function"]["arguments"] or ""
+            )
     return message
 
 

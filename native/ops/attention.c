@@ -51,7 +51,9 @@ static int blocks_hidden(const plan *p, int position) {
 
 /* Among the keys that the token sees, if they are chosen. */
 static int last_key(const plan *p, int position) {
-    int end = p->segment->count;
+    const np_segment *s = p->segment;
+    int end = s->count;
+    if (p->op->both_ways && s->tokens) return np_min(s->tokens[position - s->position].last, s->position + end - 1);
     position -= blocks_hidden(p, position) * p->op->block;
     return p->op->causal ? position : np_min(end, position + (p->op->window ? p->op->window : end)) - 1;
 }
@@ -66,7 +68,7 @@ static plan plan_of(const np_stage *stage, const np_segment *segment) {
     p.padded_sums = np_padded_head(op->value_size);
     p.sparse = blocks_hidden(&p, end - 1) > 0;
     p.first_row = wanted ? segment->first_wanted : segment->first;
-    p.rows = wanted ? segment->wanted : segment->count;
+    p.rows = op->only_stores ? 0 : wanted ? segment->wanted : segment->count;
     p.group = stage->op->out.width / op->value_size / op->kv_heads;
     p.block = np_max(1, np_min(BLOCK, p.rows * p.group));
     while (p.sparse && p.group % p.block) p.block--;
@@ -296,7 +298,6 @@ static void merge_block(const void *context, int index, int thread) {
 
 /* It fills the cache even when no result is wanted. */
 static void run(const np_stage *stage) {
-    static np_job *const phases[PHASES] = {store_page, attend_block, merge_block};
     plan *plans = (plan *)stage->shared;
     uint8_t *memory = stage->shared + plans_bytes(stage->step);
     int jobs[PHASES] = {0};
@@ -309,7 +310,9 @@ static void run(const np_stage *stage) {
             jobs[phase] += plans[s].jobs[phase];
         }
     }
-    for (int phase = 0; phase < PHASES; phase++) np_parallel(stage->pool, jobs[phase], phases[phase], stage);
+    if (!*stage->resume) np_parallel(stage->pool, jobs[STORING], store_page, stage);
+    np_parallel_until(stage, jobs[ATTENDING], attend_block, stage);
+    if (!*stage->resume) np_parallel(stage->pool, jobs[MERGING], merge_block, stage);
 }
 
 const np_op_kind np_attend_op = {.needs = needs, .run = run};

@@ -21,9 +21,10 @@ static void convolve(const void *context, int token, int thread) {
         stage->kernels->multiply_add(input_at(stage, segment, n - kept + tap * op->dilation),
                                      op->weights + (size_t)tap * (size_t)width, tap ? out : op->bias, out, width);
     if (op->function) stage->kernels->activate(op->function, out, NULL, out, width);
-    for (int row = 0; n == segment->count - 1 && row < kept; row++)
-        memcpy((float *)(segment->next_state + op->offset) + (size_t)row * (size_t)width,
-               input_at(stage, segment, segment->count - kept + row), sizeof(float) * (size_t)width);
+    uint8_t *state = np_state_after(segment, n);
+    for (int row = 0; state && row < kept; row++)
+        memcpy((float *)(state + op->offset) + (size_t)row * (size_t)width, input_at(stage, segment, n + 1 - kept + row),
+               sizeof(float) * (size_t)width);
 }
 
 static void run(const np_stage *stage) { np_parallel(stage->pool, stage->rows, convolve, stage); }

@@ -13,6 +13,13 @@ static void gather(const np_row *r) {
     copy(r->out, np_at(r->stage, &r->op->in[0], r->stage->places[r->index].token), r->width);
 }
 
+/* A wanted row, from as many of its segment's tokens as fill it. */
+static void merge(const np_row *r) {
+    const np_segment *segment = r->stage->places[r->index].segment;
+    int count = r->width / r->op->in[0].width;
+    copy(r->out, np_at(r->stage, &r->op->in[0], segment->first + (r->index - segment->first_wanted) * count), r->width);
+}
+
 static void slice(const np_row *r) {
     float *out = r->out;
     for (int at = r->op->slice.start; at < r->op->in[0].width; at += r->op->slice.period)
@@ -30,4 +37,4 @@ static void repeat(const np_row *r) {
 }
 
 const np_op_kind np_gather_op = {.row = gather}, np_slice_op = {.row = slice}, np_concat_op = {.row = concat},
-                 np_repeat_op = {.row = repeat};
+                 np_repeat_op = {.row = repeat}, np_merge_op = {.row = merge};

@@ -8,6 +8,7 @@
     X(SLICE, slice) X(CONCAT, concat) X(ACTIVATE, activate) X(ADD, add) X(MUL, mul) X(DIVIDE, divide)    \
     X(SCALE, scale) X(CLAMP, clamp) X(SOFTMAX, softmax) X(SUM, sum) X(TOP_K, top_k) X(TAKE, take)        \
     X(WEIGHTED_SUM, weighted_sum) X(AFTER, after) X(CUSTOM, custom) X(CHOOSE_BLOCKS, choose_blocks)      \
-    X(REPEAT, repeat) X(GREATER, greater) X(MASK, mask) X(EMBED_NGRAMS, embed_ngrams)
+    X(REPEAT, repeat) X(GREATER, greater) X(MASK, mask) X(EMBED_NGRAMS, embed_ngrams)                    \
+    X(GIVEN, given) X(MERGE, merge)
 
 #endif

@@ -13,7 +13,7 @@ typedef struct {
     float *narrow;                /* NULL without adapters */
     np_reading reading;
     int jobs[NP_MATRICES], total; /* for each group. A gate's jobs take the other matrix too */
-    int shares;                   /* that a group's items are cut into, when panels alone are too few jobs */
+    int shares;                   /* that a group's items are cut into, if they are many or the panels few */
 } plan;
 
 static bool is_gated(const np_linear *op) { return op->function && op->count == 2; }
@@ -39,7 +39,11 @@ static size_t input_bytes(const plan *p, int matrix) {
 }
 
 /* A panel's products with a group's items. No row chooses an expert twice. */
-static size_t tile_floats(const np_stage *stage) { return NP_PANEL * (size_t)(stage->rows + NP_TILE_TOKENS); }
+static size_t tile_floats(const np_stage *stage) {
+    return NP_PANEL * (size_t)((stage->op->linear.experts ? stage->rows : np_min(stage->rows, NP_LONG)) + NP_TILE_TOKENS);
+}
+
+static int stored_panel(const np_matrix *matrix, int panel) { return matrix->panels ? matrix->panels[panel] : panel; }
 
 /* A thread's scratch is [the kernel's][tiles][a panel from the file]. */
 static size_t panel_start(const np_stage *stage) {
@@ -95,11 +99,11 @@ typedef struct {
 
 static void add_bias_and_adapters(const plan *p, np_group items, part done) {
     const np_matrix *matrix = &p->op->matrices[done.matrix];
-    int row = done.panel * NP_PANEL, rows = np_min(NP_PANEL, matrix->rows - row);
+    int panel = stored_panel(matrix, done.panel), row = panel * NP_PANEL, rows = np_min(NP_PANEL, matrix->weight->rows - row);
     if (matrix->scales) p->stage->kernels->axpby(matrix->scales[items.expert], done.tile, 0, NULL, done.tile, items.count * NP_PANEL);
     if (matrix->bias)
         p->stage->kernels->add_bias(matrix->bias + (size_t)items.expert * (size_t)matrix->rows + row, rows, items.count, done.tile);
-    if (p->narrow) np_lora_up(p->stage, done.matrix, done.panel, items.first, items.count, p->narrow, done.tile);
+    if (p->narrow) np_lora_up(p->stage, done.matrix, panel, items.first, items.count, p->narrow, done.tile);
 }
 
 static void write_out(const plan *p, np_group items, part done) {
@@ -120,11 +124,11 @@ static void write_out(const plan *p, np_group items, part done) {
 static void multiply_job(const void *context, int index, int thread) {
     const plan *p = context;
     const np_stage *stage = p->stage;
-    int share = index % p->shares, job = index / p->shares % p->total, m = 0;
-    np_group items = p->groups[index / p->shares / p->total];
-    int skipped = items.count * share / p->shares;
+    int job = index % p->total, share = index / p->total % p->shares, m = 0;
+    np_group items = p->groups[index / p->total / p->shares];
+    int skipped = (int)((int64_t)items.count * share / p->shares);
     items.first += skipped;
-    items.count = items.count * (share + 1) / p->shares - skipped;
+    items.count = (int)((int64_t)items.count * (share + 1) / p->shares) - skipped;
     while (job >= p->jobs[m]) job -= p->jobs[m++];
 
     uint8_t *scratch = np_scratch(stage, thread);
@@ -141,8 +145,10 @@ static void multiply_job(const void *context, int index, int thread) {
     np_product product = {.panels = panels, .reading = p->reading, .first = items.first, .count = items.count, .stride = tile_floats(stage)};
     product.reading.streams = np_min(together, p->reading.streams);
     for (int i = 0; i < count; i += product.reading.streams) {
-        for (int s = 0; s < product.reading.streams; s++)
-            panels[s] = np_panel(p->op->matrices[parts[i + s].matrix].weight, items.expert, parts[i + s].panel, scratch + panel_start(stage));
+        for (int s = 0; s < product.reading.streams; s++) {
+            const np_matrix *from = &p->op->matrices[parts[i + s].matrix];
+            panels[s] = np_panel(from->weight, items.expert, stored_panel(from, parts[i + s].panel), scratch + panel_start(stage));
+        }
         product.input = &p->inputs[parts[i].matrix];
         product.out = parts[i].tile;
         stage->kernels->multiply(&product, scratch);
@@ -188,13 +194,16 @@ static void run(const np_stage *stage) {
     int wanted = 4 * stage->threads, typical = p.items / groups;
     p.reading = p.op->readings[typical > 1];
     bool from_file = panel_scratch(p.op) > 0; /* a thread has room for one such panel */
-    if (typical > NP_FEW || from_file) p.reading.streams = 1;
+    if (typical > NP_FEW || from_file || stage->rows > NP_LONG) p.reading.streams = 1;
     int each = np_max(1, p.reading.streams / (1 + is_gated(p.op)));
     for (cut_into_jobs(&p, each); each > 1 && p.total * groups < wanted;) cut_into_jobs(&p, each /= 2);
     p.shares = p.order ? 1 : np_max(1, np_min(np_ceil_div(wanted, p.total), p.items / 32));
-    if (from_file) np_parallel(stage->pool, groups * p.op->count, expect_matrix, &p);
-    np_parallel(stage->pool, p.items, prepare_item, &p);
-    np_parallel(stage->pool, groups * p.total * p.shares, multiply_job, &p);
+    if (!p.order && p.items > NP_LONG) p.shares = np_ceil_div(p.items, NP_LONG / 2);
+    if (!*stage->resume) {
+        if (from_file) np_parallel(stage->pool, groups * p.op->count, expect_matrix, &p);
+        np_parallel(stage->pool, p.items, prepare_item, &p);
+    }
+    np_parallel_until(stage, groups * p.total * p.shares, multiply_job, &p);
 }
 
 const np_op_kind np_linear_op = {.needs = needs, .run = run};

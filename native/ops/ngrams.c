@@ -29,8 +29,9 @@ static void run(const np_stage *stage) {
     const np_embed_ngrams *op = &stage->op->embed_ngrams;
     np_parallel(stage->pool, stage->rows * op->heads, gather, stage);
     for (const np_segment *s = stage->step->segments; s < stage->step->segments + stage->step->segment_count; s++)
-        for (int i = 0; i < op->longest - 1; i++)
-            ((int32_t *)(s->next_state + op->offset))[i] = id_at(stage, s, s->count - (op->longest - 1) + i);
+        for (int n = 0; n < s->count; n++)
+            for (int i = 0; np_state_after(s, n) && i < op->longest - 1; i++)
+                ((int32_t *)(np_state_after(s, n) + op->offset))[i] = id_at(stage, s, n + 1 - (op->longest - 1) + i);
 }
 
 static np_needs needs(const np_stage *stage) { return np_table_needs(&stage->op->embed_ngrams.table); }

@@ -9,9 +9,11 @@ static void angles(const np_row *r) {
     const np_angles *op = &r->op->angles;
     bool is_long = op->long_frequencies && r->stage->places[r->index].segment->length > op->long_after;
     const float *frequencies = is_long ? op->long_frequencies : op->frequencies;
-    int pairs = r->width / 2;
+    const np_token *token = np_token_of(r->stage, r->index);
+    int pairs = r->width / 2, position = np_position(r->stage, r->index);
+    if (op->axes) position -= r->stage->places[r->index].segment->lag;
     for (int i = 0; i < pairs; i++) {
-        float angle = (float)(np_position(r->stage, r->index) + op->shift) * frequencies[i];
+        float angle = (float)((op->axes && token ? token->axes[op->axes[i]] : position) + op->shift) * frequencies[i];
         r->out[i] = cosf(angle) * op->magnitude;
         r->out[pairs + i] = sinf(angle) * op->magnitude;
     }

@@ -27,10 +27,12 @@ static void scan_strip(const void *context, int index, int thread) {
     int key = (op->grouped ? head / (in[3].width / key_heads) : head % key_heads) * op->key_size;
     int value = head * op->value_size + column;
     size_t at = op->offset + (size_t)strip * strip_bytes(op->key_size);
-    np_update update = {.from = (const float *)(segment->state + at), .to = (float *)(segment->next_state + at),
-                        .key_size = op->key_size, .columns = np_min(NP_STRIP, op->value_size - column), .scale = op->scale};
+    np_update update = {.from = (const float *)(segment->state + at), .key_size = op->key_size,
+                        .columns = np_min(NP_STRIP, op->value_size - column), .scale = op->scale};
     (void)thread;
     for (int token = segment->first; token < segment->first + segment->count; token++, update.from = update.to) {
+        bool sure = segment->sure_state && token < segment->first + segment->sure;
+        update.to = (float *)((sure ? segment->sure_state : segment->next_state) + at);
         update.q = np_at(stage, &in[0], token) + key;
         update.k = np_at(stage, &in[1], token) + key;
         update.v = np_at(stage, &in[2], token) + value;

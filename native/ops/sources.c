@@ -22,6 +22,11 @@ static void after(const np_row *r) {
     *r->out = at < place.token;
 }
 
-const np_op_kind np_after_op = {.row = after};
+static void given(const np_row *r) {
+    const np_token *token = np_token_of(r->stage, r->index);
+    memcpy(r->out, token && token->row ? token->row + r->op->given.start : r->x, sizeof(float) * (size_t)r->width);
+}
+
+const np_op_kind np_after_op = {.row = after}, np_given_op = {.row = given};
 const np_op_kind np_embed_op = {.needs = embed_needs, .row = embed};
 const np_op_kind np_constant_op = {.row = constant}, np_position_op = {.row = position};

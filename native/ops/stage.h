@@ -26,6 +26,8 @@ typedef struct {
     uint8_t *shared;
     uint8_t *scratch;
     size_t scratch_stride;
+    int32_t *resume; /* the step's */
+    double deadline;
 } np_stage;
 
 typedef struct {
@@ -66,6 +68,20 @@ static inline int np_position(const np_stage *stage, int row) {
     np_place place = stage->places[row];
     return place.segment->position + place.token - place.segment->first;
 }
+
+static inline const np_token *np_token_of(const np_stage *stage, int row) {
+    np_place place = stage->places[row];
+    return place.segment->tokens ? place.segment->tokens + place.token - place.segment->first : NULL;
+}
+
+/* Where to leave the recurrent state after a segment's nth token, if anywhere. */
+static inline uint8_t *np_state_after(const np_segment *segment, int n) {
+    return n + 1 == segment->count ? segment->next_state : n + 1 == segment->sure ? segment->sure_state : NULL;
+}
+
+/* np_parallel, for an op's last or longest phase. It may leave `resume` set, to be called again. The op
+ * must then skip the phases before, and find the shared scratch as it left it. */
+void np_parallel_until(const np_stage *stage, int count, np_job *job, const void *context);
 
 static inline uint8_t *np_scratch(const np_stage *stage, int thread) {
     return stage->scratch + (size_t)thread * stage->scratch_stride;

@@ -129,7 +129,7 @@ def test_nomics_own_spelling_of_a_config(tmp_path):
         ("qwen3_5_text", {"linear_num_value_heads": 4}, "does not agree with config.json"),
         ("qwen3_5_text", {"linear_num_key_heads": 4}, "cannot share"),
         ("gemma2", {"hidden_activation": "gelu"}, "hidden_activation"),
-        ("gemma3_text", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ("gemma3_text", {"use_bidirectional_attention": True}, "EmbeddingGemma's dense layers"),
         ("gemma4_text", {"per_layer_config": {"1": {"sliding_window": 3}}}, "per_layer_config"),
         (
             "gemma3_text",

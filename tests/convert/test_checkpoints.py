@@ -184,7 +184,7 @@ def test_a_decoder_that_embeds_keeps_its_pooling_and_needs_no_head(tmp_path):
         ({"pooling_mode_max_tokens": True}, (), "max_tokens"),
         ({"pooling_mode_cls_token": True, "pooling_mode_mean_tokens": True}, (), "'cls', 'mean'"),
         ({"pooling_mode": "weightedmean"}, (), "weightedmean"),
-        ({"pooling_mode": "mean"}, ("Dense",), "a Dense module"),
+        ({"pooling_mode": "mean"}, ("LSTM",), "LSTM"),
     ],
 )
 def test_an_embedder_that_gguf_cannot_describe_is_refused(tmp_path, pooling, modules, message):

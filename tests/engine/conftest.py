@@ -40,5 +40,11 @@ def steps(monkeypatch):
         )
         prepare(self, segments)
 
+    def alone(self, program, ids, sequence, **fields):
+        seen.append([(sequence.cached, len(ids), 0)])
+        prepare_alone(self, program, ids, sequence, **fields)
+
+    prepare_alone = Step.prepare_alone
     monkeypatch.setattr(Step, "prepare", watched)
+    monkeypatch.setattr(Step, "prepare_alone", alone)
     return seen

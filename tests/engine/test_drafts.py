@@ -64,7 +64,8 @@ def test_a_schema_is_followed_in_the_same_way(model, alone):
 
 def test_lookup_copies_more_after_a_longer_match_and_less_in_a_fuller_step():
     def guess(tokens, rows=1):
-        return Drafter(512, None).guess(SimpleNamespace(tokens=tokens), 99, Price(StepCost(), rows))
+        target = SimpleNamespace(tokens=tokens, state=None)
+        return Drafter(None, None).guess(target, None, 99, Price(StepCost(), rows))
 
     text = list(range(100, 160))
     assert guess(text) == []

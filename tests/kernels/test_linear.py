@@ -204,3 +204,20 @@ def test_a_type_that_cannot_be_dequantized_is_refused(tmp_path):
     matrix = np.zeros((2, GGML_QUANT_SIZES[T.Q8_K][1]), np.uint8), T.Q8_K
     with pytest.raises(nopal.ModelError, match="w has type Q8_K"):
         product(tmp_path, np.ones((1, 256)), matrix)
+
+
+@each_quantized_type
+def test_many_tokens_get_the_bits_of_one_and_amx_those_of_avx512(isa, kind, tmp_path, monkeypatch):
+    rng = np.random.default_rng(15)
+    columns = {32: 416, 64: 448, 256: 512}[GGML_QUANT_SIZES[kind][0]]
+    t = tensors_of(
+        tmp_path, x=rng.standard_t(3, (37, columns)), w=random_matrix(rng, kind, 40, columns)
+    )
+    out = ops.linear(ops.embed(t["x"]), t["w"])
+    together = run(out, 37)
+    monkeypatch.setenv("NOPAL_ISA", "avx512" if isa == "amx" else isa)
+    engine = engine_for(out, 37, threads=1)
+    for token in (0, 15, 16, 31, 36):
+        np.testing.assert_array_equal(
+            engine.evaluate(engine.sequence(), [token])[0][0], together[token]
+        )

@@ -70,10 +70,10 @@ def test_another_thread_stops_a_long_prefill(model, how):
 def test_a_step_can_be_cancelled_between_two_stages(model, monkeypatch):
     monkeypatch.setattr(step, "SLICE_SECONDS", 0)
     session, cancel, finished = model.session(), threading.Event(), []
-    run_slice = step.Step.run_slice
+    advance = step.Step.advance
     with monkeypatch.context() as patch, pytest.raises(nopal.CancelledError):
         patch.setattr(
-            step.Step, "run_slice", lambda s: finished.append(run_slice(s)) or cancel.set()
+            step.Step, "advance", lambda *given: finished.append(advance(*given)) or cancel.set()
         )
         session.eval([1, 5], cancel=cancel)
     assert (finished, session.tokens) == ([False], [])
@@ -109,8 +109,8 @@ def test_ctrl_c_in_a_prefill_ends_nopal_run_with_130(path, tmp_path):
         from nopal.cli import main
         from nopal.engine.step import Step
         signal.signal(signal.SIGINT, signal.default_int_handler)
-        run = Step.run_slice
-        Step.run_slice = lambda step: (run(step), os.write(2, b"."))[0]
+        run = Step.advance
+        Step.advance = lambda *given: (run(*given), os.write(2, b"."))[0]
         main()
     """
     command = [sys.executable, "-c", code, "run", path, "--raw", "-f", tmp_path / "prompt"]
@@ -134,7 +134,8 @@ def test_python_runs_while_c_computes(path):
         thread.start()
         for _ in range(2000):
             frames = sys._current_frames().values()
-            if any("lib.np_run(" in linecache.getline(f.f_code.co_filename, f.f_lineno) for f in frames):
+            lines = [linecache.getline(f.f_code.co_filename, f.f_lineno) for f in frames]
+            if any("lib.np_run(" in line for line in lines):
                 print("seen in C", flush=True)
                 break
             time.sleep(0.001)

@@ -1,5 +1,4 @@
 import json
-import os
 import re
 import threading
 from pathlib import Path
@@ -11,6 +10,7 @@ import pytest
 import nopal
 from commands import failure, output
 from embedders import QUERY, TEXTS, checkpoint, converted, log_odds, reranker
+from nopal.engine.sequence import common
 from nopal.engine.step import Step
 from nopal.plugin import Reranker, hookimpl, ops
 from nopal.testing import tiny_model
@@ -75,7 +75,7 @@ def test_a_decoder_evaluates_the_query_once_and_keeps_nothing(tmp_path, monkeypa
 
     monkeypatch.setattr(Step, "prepare", counted)
     pairs = [model.rerank_tokens(TEXTS[0], text) for text in documents]
-    shared = len(os.path.commonprefix(pairs))
+    shared = min(common(pairs[0], pair) for pair in pairs)
     assert shared > 40
     for _ in range(2):
         counts.clear()

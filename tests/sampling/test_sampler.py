@@ -1,4 +1,5 @@
 from collections import Counter
+from itertools import cycle
 
 import numpy as np
 import pytest
@@ -20,7 +21,7 @@ class Sweep:
     """Evenly spaced draws, so that counts give the probabilities with no noise."""
 
     def __init__(self, count):
-        self.random = iter((np.arange(count) + 0.5) / count).__next__
+        self.random = cycle((np.arange(count) + 0.5) / count).__next__
 
 
 @pytest.mark.parametrize(
@@ -37,7 +38,7 @@ class Sweep:
         (0, 0, 0, 1),
     ],
 )
-def test_probabilities_equal_those_of_transformers(top_k, top_p, min_p, temperature):
+def test_probabilities_equal_those_of_transformers(top_k, top_p, min_p, temperature, monkeypatch):
     torch = pytest.importorskip("torch")
     hf = pytest.importorskip("transformers.generation.logits_process")
     scores = torch.tensor(LOGITS)[None]
@@ -49,8 +50,9 @@ def test_probabilities_equal_those_of_transformers(top_k, top_p, min_p, temperat
     ):
         scores = warper(None, scores)
     expected, draws = scores.softmax(-1)[0].numpy(), 2000
-    ours = sampler(top_k=top_k, top_p=top_p, min_p=min_p, temperature=temperature)
-    ours._random = Sweep(draws)
+    with monkeypatch.context() as patch:
+        patch.setattr("random.Random", lambda seed: Sweep(draws))
+        ours = sampler(top_k=top_k, top_p=top_p, min_p=min_p, temperature=temperature)
     counts = np.bincount([ours.sample(LOGITS) for _ in range(draws)], minlength=VOCAB)
     assert not counts[expected == 0].any()
     assert np.abs(counts - expected * draws).max() < 1.01

@@ -50,7 +50,7 @@ def test_structured_output(llm, method):
 
 
 def test_a_round_of_tools(model, llm, steer):
-    asked = llm.bind_tools([Weather], tool_choice="any").invoke("Hi")
+    asked = llm.bind_tools([Weather], tool_choice="any", parallel_tool_calls=False).invoke("Hi")
     (call,) = asked.tool_calls
     assert (call["name"], [*call["args"]]) == ("Weather", ["city"])
     steer(lambda: saying(model, "Sunny."))

@@ -179,11 +179,17 @@ DECODERS = {
 
 def build(name, settings=None, head="AutoModelForCausalLM"):
     """A model whose weights half precision holds exactly."""
-    torch = pytest.importorskip("torch")
+    pytest.importorskip("torch")
     transformers = pytest.importorskip("transformers")
     settings = copy.deepcopy(SIZES | (DECODERS[name] if settings is None else settings))
     config = transformers.AutoConfig.for_model(name.split()[0], **settings)
-    model = getattr(transformers, head).from_config(config, attn_implementation="eager").eval()
+    model = getattr(transformers, head).from_config(config, attn_implementation="eager")
+    return randomized(model.eval())
+
+
+def randomized(model):
+    import torch
+
     torch.manual_seed(0)
     with torch.no_grad():
         for key, values in model.state_dict().items():

@@ -250,7 +250,7 @@ def calling(arguments):
         ([{"role": "tool", "content": "1"}], "tool_call_id"),
         (calling([1]), "must be a dict"),
         *(
-            ([{"role": "user", "content": "?", key: ["aGk="]}], f"{key}.*only text")
+            ([{"role": "user", "content": "?", key: ["aGk="]}], f"{key}.*as parts of content")
             for key in ("images", "image_url", "audio", "input_audio", "videos", "files")
         ),
         ([{"role": "user", "content": [{"type": "input_audio"}]}], "input_audio"),

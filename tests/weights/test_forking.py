@@ -27,7 +27,7 @@ def test_a_fork_while_the_loading_thread_imports(tmp_path, module):
 
         def reply():
             nopal.load
-            from nopal.plugin import hookimpl
+            from nopal.hooks.specs import hookimpl  # which that has imported
 
             @hookimpl(wrapper=True)
             def rope():

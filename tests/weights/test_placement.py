@@ -155,7 +155,7 @@ def test_a_terminal_is_told_of_a_model_that_runs_from_disk(
     monkeypatch.setattr(placement, "room", lambda: room)
     monkeypatch.setattr("sys.stderr.isatty", lambda: on_terminal)
     open_model(str(write(tmp_path))).close()
-    assert ("KiB of the weights do not fit" in capsys.readouterr().err) == (
+    assert ("MiB of the weights do not fit" in capsys.readouterr().err) == (
         on_terminal and not room
     )
 

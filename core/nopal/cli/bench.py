@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 from nopal.cli import terminal
-from nopal.cli.options import find_model, lora_option, model_options
+from nopal.cli.options import find_model, lora_option, model_options, with_paths
 from nopal.cli.replies import peak_ram
 from nopal.sizes import size_text
 from nopal.tools.measuring import measure
@@ -61,7 +61,9 @@ def bench(
     **options: Any,
 ) -> None:
     """Measure MODEL's time to first token, prefill, decode and peak RAM, on random tokens."""
-    report = measure(find_model(model), peak_ram, options, lengths, decode, rounds, profile)
+    report = measure(
+        find_model(model), peak_ram, with_paths(options), lengths, decode, rounds, profile
+    )
     (terminal.show_json if as_json else _show)(report)
 
 
@@ -85,6 +87,11 @@ def _show(report: dict[str, Any]) -> None:
     terminal.show_table([header, *rows])
     costs = ", ".join(f"{n} cost {cost:.2f}x" for n, cost in report["step_costs"].items())
     terminal.show(f"\nThat is without speculation. Against a step of one token, steps of {costs}.")
+    if (guessed := report["speculation"]) and guessed["decode_rate"]:
+        terminal.show(
+            "With it, on open text: {decode_rate:.1f} tok/s; {accepted_tokens} of {drafted_tokens} "
+            "guesses were accepted, in {generated_tokens} tokens.".format_map(guessed)
+        )
     terminal.show("Ways to read, as for NOPAL_READ (streams, near and far prefetch):")
     ways = report["reading"].items()
     terminal.show_table(

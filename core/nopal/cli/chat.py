@@ -14,7 +14,7 @@ from nopal.cli import inputs, lines, replies, settings, terminal
 from nopal.cli.terminal import remark
 from nopal.convert import atomic
 from nopal.errors import ContextError, InputError, NopalError, OutOfMemoryError
-from nopal.text.messages import read_messages
+from nopal.text.messages import UnreadImages, read_messages
 
 if TYPE_CHECKING:
     from nopal import Model, Stats
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 _HELP = '''\
 /set NAME VALUE  change an option, such as temperature or think; /set alone lists them
 /system TEXT     replace the system message; /system alone shows it, /system "" removes it
+/image FILE      show it an image with the next message
 /save FILE       save the conversation
 /load FILE       go on with a saved one
 /reset           forget the conversation, but for its system message
@@ -31,14 +32,20 @@ Ctrl-C stops a reply. Put several lines between """ and """, or end each but the
 _WHEN_FULL = "/reset starts again, and /drop leaves out the oldest turns"
 _SYSTEM = ("system", "developer")
 # Any other text that starts with a slash, such as a path, is a message.
-_COMMAND = re.compile(r"/(?:(?:set )?(system)|(set|save|load))\s+(.*)|/([a-z]+|\?)", re.DOTALL)
+_COMMAND = re.compile(
+    r"/(?:(?:set )?(system)|(set|save|load|image))\s+(.*)|/([a-z]+|\?)", re.DOTALL
+)
 
 
 class TerminalChat:
     def __init__(
-        self, model: Model, messages: list[dict[str, Any]], options: dict[str, Any]
+        self,
+        model: Model,
+        messages: list[dict[str, Any]],
+        options: dict[str, Any],
+        images: list[dict[str, Any]],
     ) -> None:
-        self._model = model
+        self._model, self._images = model, images  # for the next message
         self._session = model.session()
         self._messages = messages
         self._options = options
@@ -75,7 +82,9 @@ class TerminalChat:
 
     def _try(self, messages: list[dict[str, Any]], options: dict[str, Any]) -> None:
         """Raise now what the next turn would raise for these options. Nothing is computed."""
-        self._model.chat(_asking(messages, "Hi"), stream=True, **options).close()
+        self._model.chat(
+            inputs.asking(messages, "Hi", self._images), stream=True, **options
+        ).close()
 
     def _can_drop(self) -> bool:
         turns = any(message["role"] == "user" for message in self._messages)
@@ -94,6 +103,8 @@ class TerminalChat:
                 self._set(rest)
             case "system":
                 self._system(rest)
+            case "image":
+                self._show(inputs.image_part(str(_file(name, rest))))
             case "save":
                 self._save(_file(name, rest))
             case "load":
@@ -121,6 +132,11 @@ class TerminalChat:
             self._try(system, self._options)
         self._messages = [*system, *(m for m in self._messages if m["role"] not in _SYSTEM)]
         remark("Set the system message." if system else "Removed the system message.")
+
+    def _show(self, image: dict[str, Any]) -> None:
+        self._model.chat_tokens(inputs.asking([], "Hi", [image]))
+        self._images.append(image)
+        remark("It will see that with your next message.")
 
     def _save(self, path: Path) -> None:
         """The messages are the conversation. The session beside them only saves time."""
@@ -152,7 +168,7 @@ class TerminalChat:
         remark(f"Loaded {len(self._messages)} messages from {path}.")
 
     def _turn(self, text: str) -> None:
-        asked = _asking(self._messages, text)
+        asked = inputs.asking(self._messages, text, self._images)
         cancel = threading.Event()
         stream = self._session.chat(asked, stream=True, cancel=cancel, **self._options)
         # A cancel ends the reply between steps. An exception inside one could cost the cache.
@@ -163,7 +179,7 @@ class TerminalChat:
             signal.signal(signal.SIGINT, before)
         reply = stream.reply
         if reply.text or reply.finish_reason != "cancelled":
-            self._messages = [*asked, reply.message]
+            self._messages, self._images = [*asked, reply.message], []
         if reply.finish_reason == "cancelled":
             remark("\nStopped, and that message is forgotten." if not reply.text else "Stopped.")
         else:
@@ -177,10 +193,6 @@ class TerminalChat:
         if cut and replies.used(stats) >= self._model.context:
             advice = f"; {_WHEN_FULL}" if self._can_drop() else ""
             terminal.note(f"Warning: the reply filled the context of {self._model.context}{advice}")
-
-
-def _asking(messages: list[dict[str, Any]], text: str) -> list[dict[str, Any]]:
-    return [*messages, {"role": "user", "content": text}]
 
 
 def _unquoted(text: str) -> str:
@@ -200,5 +212,5 @@ def _session_of(path: Path) -> Path:
 def _read_chat(path: Path) -> list[dict[str, Any]]:
     messages: list[dict[str, Any]] = inputs.read_json(str(path), "messages")
     if messages:
-        read_messages(messages)
+        read_messages(messages, UnreadImages())
     return messages

@@ -68,9 +68,10 @@ def convert(
     """Convert or quantize a model to a GGUF, and report the quality.
 
     SOURCE is a folder or an owner/repo with config.json and safetensors, or a GGUF of type F16,
-    BF16 or Q8_0: a file or an owner/repo:TYPE.
+    BF16 or Q8_0: a file or an owner/repo:TYPE. A checkpoint's image tower goes to mmproj-OUT.gguf.
     """
     from nopal.convert.pipeline import convert_folder, convert_gguf
+    from nopal.convert.tower import convert_tower, tower_conversion
 
     snr_floor = default_floor(kind) if snr_floor is None else snr_floor
     real("--snr-floor", snr_floor, 0)
@@ -81,6 +82,7 @@ def convert(
             f"{named} names a GGUF that is already quantized; name the model's F16, BF16 or Q8_0 "
             "file, or the repo of its safetensors"
         )
+    tower, seeing = output.with_name(f"mmproj-{output.name}"), None
     with progress_bars() as progress:
         if named.quant if isinstance(named, Name) else not named.is_dir():
             run = partial(convert_gguf, sources.resolve(source, progress=progress))
@@ -88,6 +90,9 @@ def convert(
             folder = sources.checkpoint_folder(source, progress=progress, arch=arch)
             name = named.repo.partition("/")[2] if isinstance(named, Name) else None
             run = partial(convert_folder, folder, name=name)
+            if tower_conversion(folder, arch):
+                atomic.check_writable(tower, replace=force)
+                seeing = partial(convert_tower, folder, tower, force=force, arch=arch)
         report = run(
             output,
             kind,
@@ -99,8 +104,13 @@ def convert(
             pre_tokenizer=pre_tokenizer,
             progress=progress,
         )
+        sees = seeing is not None and seeing(progress=progress)
     for line in _lines(report, snr_floor):
         click.echo(printable(line))
+    if sees:
+        click.echo(
+            printable(f"\nWrote the image tower to {tower} ({size_text(tower.stat().st_size)})")
+        )
 
 
 def _lines(report: Report, snr_floor: float) -> Iterator[str]:

@@ -49,6 +49,25 @@ def read_file(path: str) -> str:
     return read_text(data, _name(path))
 
 
+def image_part(path: str) -> dict[str, Any]:
+    """A message's part that holds the file itself, so that a saved chat does too."""
+    import base64
+
+    from nopal import images
+
+    data = images.read_bytes(path, "--image")
+    kind = images.opened(data, path).get_format_mimetype()  # type: ignore[attr-defined]
+    url = f"data:{kind};base64,{base64.b64encode(data).decode()}"
+    return {"type": "image_url", "image_url": {"url": url}}
+
+
+def asking(
+    messages: list[dict[str, Any]], text: str, images: Sequence[dict[str, Any]] = ()
+) -> list[dict[str, Any]]:
+    content = [*images, {"type": "text", "text": text}] if images else text
+    return [*messages, {"role": "user", "content": content}]
+
+
 def read_json(path: str, key: str) -> Any:
     """A JSON file's list, which may also be under `key`, as in a request to OpenAI's API."""
     value = parse_json(read_file(path), _name(path))

@@ -74,7 +74,11 @@ def _if_given(flag: str, metavar: str, read: Callable[[str], object], help: str)
 
 
 def _draft(text: str) -> str | None:
-    return {"none": None, "lookup": "lookup"}.get(text.lower(), text)
+    return {"none": None, "auto": "auto", "lookup": "lookup"}.get(text.lower(), text)
+
+
+def _whole(text: str) -> int:
+    return int(click.INT(text))
 
 
 def _template(path: str) -> str:
@@ -141,10 +145,18 @@ def model_options(command: F) -> F:
         ),
         _if_given(
             "--draft",
-            "MODEL|lookup|none",
+            "auto|lookup|none|MODEL",
             _draft,
-            "Guess tokens ahead with a smaller model, or from the text so far. The reply is the "
-            "same.  [default: lookup]",
+            "Guess tokens ahead: from the text so far (lookup), with the model's own head too "
+            "(auto), or with a head's file or a smaller model. The reply is the same.  "
+            "[default: auto]",
+        ),
+        _if_given(
+            "--draft-tokens", "N", _whole, "Guess this many a step.  [default: as many as gain]"
+        ),
+        _if_given("--mmproj", "FILE", str, "The image tower.  [default: the model's own]"),
+        _if_given(
+            "--image-tokens", "N", _whole, "Shrink an image to this many tokens.  [default: 4096]"
         ),
         click.option(
             "--long-rope", is_flag=True, help="Use LongRoPE's long factors from the first token."
@@ -168,16 +180,34 @@ def find_model(model: str) -> Path:
         return resolve(model, progress=progress)
 
 
-def open_model(model: str, **options: Any) -> Model:
-    """`nopal.load`, with progress shown for whatever must be fetched or converted."""
+def names_draft(options: dict[str, Any]) -> bool:
+    return options.get("draft") not in (None, "auto", "lookup")
+
+
+def with_paths(options: dict[str, Any]) -> dict[str, Any]:
+    """The keywords of `nopal.load`, with whatever they name fetched."""
     from nopal.sources import adapter_path
 
+    found = dict(options)
     if options.get("lora") is not None:
         with progress_bars() as progress:
-            options["lora"] = adapter_path(options["lora"], progress=progress)
-    if options.get("draft") not in (None, "lookup"):
-        options["draft"] = find_model(options["draft"])
-    loaded = nopal.load(find_model(model), **options)
+            found["lora"] = adapter_path(options["lora"], progress=progress)
+    if names_draft(options):
+        found["draft"] = find_model(options["draft"])
+    if options.get("mmproj") is not None:
+        found["mmproj"] = find_model(options["mmproj"])
+    return found
+
+
+def open_model(model: str, sees: bool = False, /, **options: Any) -> Model:
+    """`nopal.load`, with progress shown for whatever must be fetched or converted."""
+    from nopal.sources import mmproj
+
+    options, path = with_paths(options), find_model(model)
+    if sees and "mmproj" not in options:
+        with progress_bars() as progress:
+            options["mmproj"] = mmproj(path.absolute(), progress)
+    loaded = nopal.load(path, **options)
     if loaded.disk_bytes and sys.stderr.isatty():
         terminal.remark(
             f"{size_text(loaded.disk_bytes)} of the weights do not fit in memory, so the model "

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 _FORMATS = ("json_schema", "regex", "choice", "grammar")
 _MAY_READ_STDIN = ("messages", "tools", "json_schema", "grammar")
 _CHAT_ONLY = (
-    *("system", "messages", "tools", "tool_choice", "drop_old_turns"),
+    *("system", "image", "messages", "tools", "tool_choice", "drop_old_turns"),
     *("think", "template_option", "continue_final_message", "chat_template"),
 )
 
@@ -27,6 +27,7 @@ _CHAT_ONLY = (
 @click.argument("model")
 @click.argument("prompt", required=False)
 @click.option("-f", "--file", metavar="FILE", help="Read the prompt from a file; - is stdin.")
+@click.option("--image", multiple=True, metavar="FILE", help="Show it this. May be repeated.")
 @click.option("--system", metavar="TEXT", help="The system message.")
 @click.option("--messages", metavar="FILE", help="The conversation so far, as OpenAI-style JSON.")
 @click.option("--tools", metavar="FILE", help="Functions that the model may call, likewise.")
@@ -82,9 +83,10 @@ def run(
     as_json = as_json or given["logprobs"] is not None
     stdin_taken = any(given[name] == "-" for name in _MAY_READ_STDIN)
     messages = _messages(given.pop("messages"), given.pop("system"))
+    images = [inputs.image_part(path) for path in given.pop("image")]
     options = _reply_options(given, raw, bos)
     continuing = "continue_final_message" in options
-    if continuing and (prompt is not None or file is not None or not messages):
+    if continuing and (prompt is not None or file is not None or images or not messages):
         raise click.UsageError("--continue-final-message takes --messages, and no prompt")
     answerable = continuing or (bool(messages) and messages[-1].get("role") in ("user", "tool"))
     chatting = prompt is None and file is None and not (raw or answerable) and inputs.on_terminal()
@@ -95,17 +97,17 @@ def run(
     else:
         read = "" if stdin_taken else inputs.piped(wait=prompt is None and not answerable)
     text = "" if chatting else _prompt(read or "", prompt, raw, answerable)
-    if text:
-        messages.append({"role": "user", "content": text})
+    if text or (images and not chatting):
+        messages = inputs.asking(messages, text, images)
     if bos is not None:
         given["overrides"]["tokenizer.ggml.add_bos_token"] = bos
-    with open_model(model, **given) as loaded:
+    with open_model(model, bool(images), **given) as loaded:
         if bos is not None and not raw:
             _check_bos(loaded, bos)
         if chatting:
             from nopal.cli.chat import TerminalChat
 
-            TerminalChat(loaded, messages, options).run()
+            TerminalChat(loaded, messages, options, images).run()
             return
         if raw:
             stream = loaded.generate(text, stream=True, **options)
@@ -135,9 +137,10 @@ def _check_together(given: dict[str, Any], raw: bool, file: str | None) -> None:
 def _messages(path: str | None, system: str | None) -> list[dict[str, Any]]:
     messages = [] if path is None else inputs.read_json(path, "messages")
     if messages:
-        from nopal.text.messages import read_messages
+        from nopal.text.messages import UnreadImages, read_messages
 
-        read_messages(messages)  # now, or a bad last role would pass for a missing prompt
+        # Now, or a bad last role would pass for a missing prompt.
+        read_messages(messages, UnreadImages())
     if system is None:
         return messages
     return [{"role": "system", "content": inputs.argument(system, "--system")}, *messages]

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from nopal.cli import terminal
-from nopal.cli.options import find_model, model_options
+from nopal.cli.options import find_model, model_options, names_draft, with_paths
 from nopal.cli.progress import progress_bars
 from nopal.errors import NopalError
 
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from nopal.server.catalog import Catalog
 
 KEY_VARIABLE = "NOPAL_API_KEY"
-_FOR_EVERY_MODEL = ("threads", "context", "kv_type", "prefix_cache")
+_FOR_EVERY_MODEL = ("threads", "context", "kv_type", "prefix_cache", "draft_tokens", "image_tokens")
 
 
 def _adapters(_: click.Context, __: click.Parameter, given: tuple[str, ...]) -> dict[str, str]:
@@ -65,20 +65,20 @@ def _catalog(
     from nopal.server.slots import Slot
     from nopal.sources import adapter_path
 
-    named, small = _names(models), options.get("draft") not in (None, "lookup")
+    named, small = _names(models), names_draft(options)
     for_all = _FOR_EVERY_MODEL if small else (*_FOR_EVERY_MODEL, "draft")
     shared = {name: value for name, value in options.items() if name in for_all}
     if not models and (adapters or any(options[name] for name in options.keys() - for_all)):
         raise click.UsageError(
-            "give the MODEL that --lora, --draft, --chat-template, --long-rope, --arch, --plugin "
-            "or --override-kv is for"
+            "give the MODEL that --lora, --draft, --mmproj, --chat-template, --long-rope, --arch, "
+            "--plugin or --override-kv is for"
         )
     for name in adapters.keys() & named.keys():
         message = f"{name!r} is a model's own name; give the adapter as NAME=PATH"
         raise click.BadParameter(message, param_hint="--lora")
     slots = [Slot(name, find_model(model), shared) for name, model in named.items()]
     if slots:
-        slots[0].options = options | ({"draft": find_model(options["draft"])} if small else {})
+        slots[0].options = with_paths(options)
         with progress_bars() as progress:
             slots[0].adapters = {n: adapter_path(p, progress=progress) for n, p in adapters.items()}
     return Catalog(slots, shared if allow_pull or not models else None)
@@ -146,7 +146,7 @@ def _catalog(
 @click.option(
     "--max-body",
     type=click.IntRange(1),
-    default=8 << 20,
+    default=32 << 20,
     show_default=True,
     metavar="BYTES",
     help="A larger request gets 413.",

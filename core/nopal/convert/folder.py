@@ -32,6 +32,7 @@ SETTINGS = (
     "config_sentence_transformers.json",
     INDEX,
 )
+PREPROCESSORS = ("preprocessor_config.json", "processor_config.json")  # read only for a tower
 LFS_POINTER = "version https://git-lfs"
 
 

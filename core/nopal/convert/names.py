@@ -31,8 +31,10 @@ Place = tuple[str, int] | None  # "expert" or "shard", and which; None for a who
 class Renamer:
     """`present` is every tensor name of the checkpoint."""
 
-    def __init__(self, conversion: Conversion, present: Collection[str]) -> None:
-        self._names = {**NAMES, **conversion.names}
+    def __init__(
+        self, conversion: Conversion, present: Collection[str], tower: bool = False
+    ) -> None:
+        self._names, self._tower = {**({} if tower else NAMES), **conversion.names}, tower
         self._ignored = conversion.ignored
         self._has_towers = any(_TEXT_TOWER in name for name in present)
 
@@ -42,14 +44,15 @@ class Renamer:
             return [], None
         if found := self._lookup(name) or self._lookup(name.replace(_TEXT_TOWER, "")):
             return found
-        # What stands beside a language model sees or hears, and only text is converted.
-        return ([], None) if self._has_towers and _TEXT_TOWER not in name else None
+        # What stands beside a language model sees or hears, and goes to another file.
+        elsewhere = self._tower or (self._has_towers and _TEXT_TOWER not in name)
+        return ([], None) if elsewhere else None
 
     def _lookup(self, name: str) -> tuple[list[Part], Place] | None:
         layer, expert, *_ = [*re.findall(r"(?<=\.)\d+(?=\.)", name), "", ""]
         plain = name.replace(f".{layer}.", ".{layer}.", 1)
         stacked = plain.replace(f".{expert}.", ".{expert}.", 1)
-        places: dict[str, Place] = {stacked: ("expert", int(expert or 0)), plain: None}
+        places: dict[str, Place] = {stacked: ("expert", int(expert or 0)), plain: None, name: None}
         if shard := re.search(r"(?<=_)\d+(?=\.\w+$)", plain):
             places[f"{plain[: shard.start()]}{{shard}}{plain[shard.end() :]}"] = (
                 "shard",
@@ -74,4 +77,4 @@ def by_layer(name: str) -> str:
 
 def is_rotated(name: str) -> bool:
     """Whether the order of this tensor's rows depends on RoPE's pairing."""
-    return bool(re.fullmatch(r"blk\.\d+\.attn_[qk](_norm)?\.(weight|bias)", name))
+    return bool(re.fullmatch(r"(v\.)?blk\.\d+\.attn_[qk](_norm)?\.(weight|bias)", name))

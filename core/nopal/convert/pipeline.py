@@ -157,7 +157,9 @@ def _adapted(base: Values, pair: Pair) -> Iterator[NDArray[Any]]:
 def _check_loads(draft: Path, origin: Path, hooks: Hooks) -> None:
     try:
         with ModelFile(draft) as file:
-            build_network(file, hooks)
+            layers = file.get("{arch}.block_count", int, 0)
+            if file.get("{arch}.nextn_predict_layers", int, -1) != layers:  # or it is only a head
+                build_network(file, hooks)
     except ModelError as error:
         problem = str(error).replace(str(draft), "the result")
         raise ModelError(f"{origin} does not convert to a model that loads: {problem}") from error

@@ -37,26 +37,17 @@ class Plan:
 
 def plan_for(folder: Path, arch: object = None) -> Plan:
     """Read the config and the tensors' headers. `arch` names the plugin, as it does at load."""
-    paths = [
-        path
-        for path in source_files(folder)
-        if path.match("*.safetensors") and path.parent == folder
-    ]
-    checkpoint, plugin, conversion = converter_for(folder, arch)
-    weights = read_weights(paths)
+    source_files(folder)  # what is missing is named first, and then a fault in the config
+    converter_for(folder, arch)
+    weights = checkpoint_weights(folder)
+    checkpoint, plugin, conversion = converter_for(folder, arch, weights)
     # A trainer that merges an adapter into a quantized base saves floats, and the base's config.
     if checkpoint.config.get("quantization_config") and not all(
         weight.readable or weight.dtype == "I64" for weight in weights.values()
     ):
         raise _already_quantized(folder)
     conversion = _with_arrays(conversion, weights, folder)
-    steps = {}
-    for part, sources in _sources(weights, conversion, plugin):
-        transforms = [f for key, f in conversion.transforms.items() if fnmatchcase(part.name, key)]
-        step = replace(_step(part, sources), transforms=tuple(transforms))
-        if conversion.pairing == "adjacent" and is_rotated(part.name):
-            step = replace(step, paired_head=_paired_head(step, checkpoint))
-        steps[part.name] = step
+    steps = recipes(weights, checkpoint, conversion, plugin)
     embedder = read_embedder(folder)
     if embedder and POSITIONS in steps:  # GGUF has a row for each position of the context
         used = Part(POSITIONS, rows=slice(embedder.length))
@@ -65,9 +56,36 @@ def plan_for(folder: Path, arch: object = None) -> Plan:
     return Plan(checkpoint, plugin, conversion, steps, embedder)
 
 
-def converter_for(folder: Path, arch: object = None) -> tuple[Checkpoint, Plugin, Conversion]:
+def checkpoint_weights(folder: Path) -> dict[str, Weight]:
+    paths = (path for path in source_files(folder) if path.parent == folder)
+    return read_weights([path for path in paths if path.match("*.safetensors")])
+
+
+def recipes(
+    weights: Mapping[str, Weight],
+    checkpoint: Checkpoint,
+    conversion: Conversion,
+    plugin: Plugin,
+    *,
+    tower: bool = False,
+) -> dict[str, Recipe]:
+    """How each GGUF tensor is made. A tower takes only the tensors that it names."""
+    steps = {}
+    for part, sources in _sources(weights, Renamer(conversion, weights, tower), conversion, plugin):
+        transforms = [f for key, f in conversion.transforms.items() if fnmatchcase(part.name, key)]
+        step = replace(_step(part, sources), transforms=tuple(transforms))
+        if conversion.pairing == "adjacent" and is_rotated(part.name):
+            step = replace(step, paired_head=_paired_head(step, checkpoint))
+        steps[part.name] = step
+    return steps
+
+
+def converter_for(
+    folder: Path, arch: object = None, weights: Mapping[str, Weight] | None = None
+) -> tuple[Checkpoint, Plugin, Conversion]:
     """The most specific plugin that converts this config, and its answer."""
-    checkpoint = Checkpoint(folder, _text_config(read_json(folder / "config.json", required=True)))
+    config = _text_config(read_json(folder / "config.json", required=True))
+    checkpoint = Checkpoint(folder, config, {name: w.shape for name, w in (weights or {}).items()})
     kind = checkpoint.model_type
     _refuse_quantized_download(checkpoint)
     plugins = (
@@ -122,10 +140,9 @@ def _already_quantized(folder: Path) -> ModelError:
 
 
 def _sources(
-    weights: Mapping[str, Weight], conversion: Conversion, plugin: Plugin
+    weights: Mapping[str, Weight], renamer: Renamer, conversion: Conversion, plugin: Plugin
 ) -> Iterable[tuple[Part, dict[Place, Weight]]]:
     """Each GGUF tensor, and its source: under None, or under each index of a stack."""
-    renamer = Renamer(conversion, weights)
     found: dict[str, tuple[Part, dict[Place, Weight]]] = {}
     for name in sorted(weights, key=by_layer):
         if (named := renamer.parts(name)) is None:

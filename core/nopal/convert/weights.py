@@ -44,7 +44,7 @@ class Weight:
                 f"{self.path}: {self.name} has type {self.dtype}; convert a checkpoint whose "
                 "weights are F32, F16 or BF16"
             )
-        if not self.shape or 0 in self.shape:
+        if 0 in self.shape:
             raise ModelError(f"{self.path}: {self.name} has the shape {self.shape}")
 
     def integers(self) -> NDArray[np.uint64]:
@@ -155,5 +155,5 @@ def _weight(path: Path, name: str, entry: Any, start: int, size: int) -> Weight:
                 raise ModelError(f"{path} is cut short, inside {name}; download it again")
             storage = _STORAGE.get(dtype)
             if storage is None or prod(shape) * np.dtype(storage).itemsize == end - first:
-                return Weight(name, tuple(shape), dtype, path, start + first)
+                return Weight(name, tuple(shape) or (1,), dtype, path, start + first)
     raise ModelError(f"{path} is corrupt: its entry for {name} is not valid")

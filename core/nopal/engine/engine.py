@@ -1,8 +1,10 @@
 """A network, loaded and ready to run."""
 
+import copy
 import threading
 import warnings
 from collections.abc import Callable, Iterable
+from typing import Any
 
 import numpy as np
 
@@ -14,17 +16,16 @@ from nopal.engine.lora import Lora
 from nopal.engine.native import chosen_isa, kernel_sets
 from nopal.engine.pages import PagePool
 from nopal.engine.planner import CHUNK
-from nopal.engine.price import StepCost
 from nopal.engine.program import Program
 from nopal.engine.scheduler import Scheduler
 from nopal.engine.sequence import Scope, Sequence
-from nopal.engine.step import Segment
 from nopal.engine.threads import shared
 from nopal.engine.weights import Weights, packed_bytes
 from nopal.errors import InputError, NopalWarning, OutOfMemoryError
 from nopal.graph import values
 from nopal.graph.config import MAX_CONTEXT
 from nopal.graph.values import Floats, Value
+from nopal.hooks.drafting import Drafting
 from nopal.hooks.network import Network
 
 MAX_THREADS = 1024
@@ -34,7 +35,7 @@ PREFIX_CACHE = 1 << 30  # the default, unless that is over a quarter of the free
 class Engine:
     """Safe to share between threads and across a fork. Its callers have checked their ids.
 
-    A draft model is given its target's `scheduler`, and so shares its thread and its pages.
+    A draft model or a tower is given its target's `scheduler`, to share its thread and its pages.
     `meanwhile` is called with the context, while other threads read the weights.
     """
 
@@ -69,15 +70,17 @@ class Engine:
         self.isa = chosen_isa()
         self.kv_type = kv_type.lower()
         self.long_rope = long_rope
-        graph = values.ordered([network.logits, *network.stages.values()])
+        graph = network.graph
         self.weights = Weights(graph)
         with self.weights.reading(self.threads):
-            self.logits = self._other = self._compile([network.logits])
+            head = network.draft_head
+            also = [network.hidden, *head.stores.values()] if head else []
+            self.logits = self._other = self._compile([network.logits], also=also)
+            self.guess = head and self._compile_guess(head)
             meanwhile(self.context)
         if prefix_cache is None:
             prefix_cache = min(PREFIX_CACHE, (memory.available() or PREFIX_CACHE * 4) // 4)
         self.scheduler = scheduler or Scheduler(PagePool(prefix_cache), shared(self.threads))
-        self.cost = StepCost() if scheduler else self.scheduler.planner.cost
         self.scheduler.on_close.append(self.weights.close)
         if not scheduler and any(isinstance(v, values.Linear) and v.chosen for v in graph):
             self.scheduler.planner.chunk = 2 * CHUNK  # each expert sees only some of the tokens
@@ -134,20 +137,6 @@ class Engine:
         self.scheduler.run([self.evaluation(sequence, ids, rows, receive, cancel, **flags)])
         return results
 
-    def forward(self, sequence: Sequence, count: int) -> list[Floats]:
-        """On the engine's thread, between steps: evaluate this many of a sequence's tokens at once.
-
-        Each output's last row holds until the next step.
-        """
-        step, job = self.scheduler.step, self.evaluation(sequence, [], 1, lambda *_: None)
-        sequence.grow(count)
-        step.prepare(segments := [Segment(job, count, 1)])
-        step.run(segments, lambda: False)
-        sequence.advance(count)
-        if count == 1:
-            self.cost.record(1, step.seconds)
-        return segments[0].rows()
-
     def decode_bytes(self, position: int) -> int:
         """What one token at this position reads: its matrices, keys, values and state."""
         total = self.logits.layout.bytes_read(position)
@@ -157,8 +146,15 @@ class Engine:
                 total += size // matrix.weight.shape[0] * matrix.chosen if matrix.chosen else size
         return total
 
-    def _compile(self, outputs: list[Value]) -> Program:
-        return Program(outputs, self.weights, kernel_sets()[self.isa], self.kv_type)
+    def _compile(self, outputs: list[Value], **options: Any) -> Program:
+        return Program(outputs, self.weights, kernel_sets()[self.isa], self.kv_type, **options)
+
+    def _compile_guess(self, head: Drafting) -> Program:
+        """A draft head's program, which works in the pages of the model's own."""
+        layout = copy.copy(self.logits.layout)
+        layout.offsets = layout.offsets | {a: layout.offsets[s] for a, s in head.stores.items()}
+        known = set(values.ordered([self.network.logits]))
+        return self._compile([head.logits, head.state], layout=layout, known=known)
 
 
 def _arrays(rows: int, widths: list[int]) -> list[Floats]:

@@ -32,6 +32,8 @@ class Job(ABC):
     finite = True  # NaN in its rows is an error
     samples_itself = False  # it is paused after each step, but only for a moment
     sampler = ffi.NULL  # an np_sampler that draws a token from each row, as part of the step
+    until = ffi.NULL  # an np_until, if C may take several steps for it
+    decoding = False  # it has had its first row, and now wants one for each token that it adds
 
     def __init__(self, sequence: Sequence, cancel: Event | None, lasting: bool) -> None:
         if not isinstance(cancel, Event | None):
@@ -56,6 +58,10 @@ class Job(ABC):
     def draft(self, price: Price) -> list[int]:
         """Guess the tokens that follow the sequence's."""
         return []
+
+    def steps(self) -> int:
+        """How many steps C may take for it in a row."""
+        return 1
 
     @abstractmethod
     def take(self, segment: "Segment", seconds: float) -> State:
@@ -95,6 +101,7 @@ class Evaluation(Job):
         self.finite = finite
         self._ids, self._wanted, self._receive, self._context = ids, wanted, receive, context
         self._before = self._taken = 0
+        self._outputs = len(sequence.program.outputs)
 
     def start(self) -> None:
         sequence = self.sequence
@@ -106,7 +113,7 @@ class Evaluation(Job):
 
     def take(self, segment: "Segment", seconds: float) -> State:
         if segment.wanted:
-            self._receive(self._taken, segment.rows())
+            self._receive(self._taken, [*map(segment.rows, range(self._outputs))])
             self._taken += segment.wanted
             self.first_wanted += segment.wanted
         return State.FINISHED if self._taken == self._wanted else State.RUNNING

@@ -27,6 +27,7 @@ class CacheLayout:
         self.state_bytes = 0
         self.offsets: dict[Value, int] = {}  # in a page, or in the state
         self.causal = True
+        self.both_ways = False  # whether an image's tokens see the later ones
         self._kv_type = kv_type
         self._mixing = [value for value in graph if value.mixes_tokens]
         for value in self._mixing:
@@ -35,6 +36,7 @@ class CacheLayout:
                     self.causal = False
                 case values.Attend(source=None):
                     self._page(value, value.window, _attend_bytes(value, kv_type))
+                    self.both_ways |= value.both_ways
                 case values.ChooseBlocks():
                     self._page(value, 0, _blocks_bytes(value))
                 case values.EmbedNgrams():

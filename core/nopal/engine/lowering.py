@@ -1,7 +1,7 @@
 """Fuse a graph's values into the stages that the C executor runs."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, replace
 
 from nopal.graph import values
@@ -58,14 +58,19 @@ class Fused:
         return " + ".join(part for part in parts if isinstance(part, str))
 
 
-def lower(outputs: Sequence[Value]) -> tuple[list[Fused], list[Value]]:
-    """The stages in the order to run them, and the values that hold the outputs' wanted rows."""
-    return _with_gathers(_Lowering(outputs).stages(), outputs)
+def lower(
+    outputs: Sequence[Value], known: Container[Value] = ()
+) -> tuple[list[Fused], list[Value]]:
+    """The stages in the order to run them, and the values that hold the outputs' wanted rows.
+
+    Another program computes those that are `known`, and this one may read their caches.
+    """
+    return _with_gathers(_Lowering(outputs, known).stages(), outputs)
 
 
 class _Lowering:
-    def __init__(self, outputs: Sequence[Value]) -> None:
-        self.order = values.ordered(outputs)
+    def __init__(self, outputs: Sequence[Value], known: Container[Value]) -> None:
+        self.order = values.ordered(outputs, known)
         self.users: dict[Value, list[Value | None]] = defaultdict(list)
         remembered: list[Value] = []
         for value in self.order:
@@ -74,7 +79,7 @@ class _Lowering:
             remembered += value.remembered
         for value in outputs:
             self.users[value].append(None)
-        self.for_every_token = set(values.ordered(remembered))
+        self.for_every_token = set(values.ordered(remembered, known))
         self.absorbed: set[Value] = set()
         self.angles: dict[tuple[Rope, int], Angles] = {}
 
@@ -208,7 +213,7 @@ def _with_gathers(stages: list[Fused], outputs: Sequence[Value]) -> tuple[list[F
         return rows[value]
 
     for stage in stages:
-        if stage.wanted:
+        if stage.wanted and not isinstance(stage.op, values.Merge):
             stage.inputs = [
                 x if x is None or (stage.op.mixes_tokens and place in _CACHED) else wanted_rows(x)
                 for place, x in enumerate(stage.inputs)

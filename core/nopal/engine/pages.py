@@ -80,7 +80,7 @@ class PagePool:
         lib.np_touch(page.memory, size)
         self._pages.append(ref(page))
         if len(self._pages) > self._prune_at:
-            self._prune()
+            self.prune()
         return page
 
     def publish(self, page: Page, parent: Hashable, key: Tokens, tokens: Tokens) -> None:
@@ -118,7 +118,8 @@ class PagePool:
     def _live(self) -> list[Page]:
         return [page for each in self._pages if (page := each())]
 
-    def _prune(self) -> None:
+    def prune(self) -> None:
+        """Forget the pages that are gone, and their tokens."""
         self._pages = [each for each in self._pages if each()]
         self._prune_at = 2 * len(self._pages) + 64
         for parent, entries in list(self._index.items()):

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from time import perf_counter
 from weakref import ref
 
 from nopal.engine.job import Job, State
@@ -9,13 +10,15 @@ from nopal.engine.layout import PAGE
 from nopal.engine.memory import refusal
 from nopal.engine.pages import PagePool
 from nopal.engine.price import Price, StepCost
-from nopal.engine.sequence import Sequence, common
-from nopal.engine.step import Segment
+from nopal.engine.sequence import Sequence
+from nopal.engine.spans import Patches, overlapping
+from nopal.engine.step import MOST_STEPS, Segment
 from nopal.errors import NopalError, OutOfMemoryError
 
 MAX_RUNNING = 64
 CHUNK = 256  # tokens in a step: enough to repay unpacking the weights
 SHARED_CHUNK = 32  # of prompts, in a step that replies are waiting for
+_RUN_SECONDS = 0.06  # that C may decode for, while a stream or a new request waits
 _OUTPUT_BYTES = 32 << 20  # of a step's wanted rows
 
 
@@ -27,6 +30,8 @@ class Planner:
         self.users: dict[Sequence, Job] = {}
         self.cost = StepCost()
         self.chunk = CHUNK
+        self.unseen: tuple[Job, Patches] | None = None  # the oldest wait for an image's rows
+        self.guessing = 0.0  # seconds, in the last plan
         self._pool = pool
         self._idle: dict[ref[Sequence], None] = {}  # lasting ones, the least recently used first
         self._turn = 0
@@ -63,6 +68,7 @@ class Planner:
 
     def plan(self) -> list[Segment]:
         self.sweep()
+        self.unseen, self.guessing = None, 0
         if len(running := self._running()) < len(self.jobs):
             self._admit(MAX_RUNNING - len(running))
             running = self._running()
@@ -73,6 +79,22 @@ class Planner:
             ours = turns[self._turn // 2 % len(turns)]
             running = [job for job, group in zip(running, groups, strict=True) if group is ours]
         return self._fill(running) if running else []
+
+    def steps(self, segments: list[Segment]) -> int:
+        """How many steps C may take in a row, each with the tokens that the last one drew."""
+        active = sum([job.state is not State.PAUSED for job in self.jobs])
+        if not self.cost.last or not segments[0].job.sequence.program.repeatable:
+            return 1
+        most = min(MOST_STEPS, int(_RUN_SECONDS / self.cost.last)) if active == len(segments) else 1
+        for segment in segments:
+            if (
+                most < 2
+                or (job := segment.job).suspect
+                or (segment.count, segment.wanted) != (1, 1)
+            ):
+                return 1
+            most = min(most, job.steps(), PAGE - job.sequence.cached % PAGE)
+        return most
 
     def make_room(self, job: Job, need: Callable[[], object], planned: list[Segment]) -> None:
         """Retry what runs out of memory, preempting the sequences that matter less than the job."""
@@ -122,25 +144,36 @@ class Planner:
         segments: list[Segment] = []
         prompts = []
         for job in running:
-            if _pending(job) > 1:
+            if _pending(job) > 1 and not (
+                job.decoding and job.sequence.written == job.first_wanted
+            ):
                 prompts.append(job)
-            elif rows > len(segments):
-                self._add(job, 1, segments)
+            elif rows > len(segments) and self._sees(job):
+                self._add(job, _pending(job), segments)
         replies, rows = segments[:], rows - len(segments)
         if prompts:
             rows = self._add_prompts(prompts, segments, rows)
-        price = Price(self.cost, sum([segment.count for segment in segments]))
+        price, start = Price(self.cost, sum([s.count for s in segments])), perf_counter()
         for segment in replies:
             job = segment.job
             if rows > 0 and not job.suspect and (drafts := job.draft(price)[:rows]):
                 try:
-                    job.sequence.grow(1 + len(drafts))
+                    job.sequence.grow(segment.count, len(drafts))
                 except OutOfMemoryError:
                     break
                 job.sequence.drafts = drafts
                 segment.wanted += len(drafts)
                 rows -= len(drafts)
+        self.guessing = perf_counter() - start
         return segments
+
+    def _sees(self, job: Job) -> bool:
+        """Whether every image that it has yet to evaluate has its rows."""
+        for span in job.sequence.spans:
+            if span.stop > job.sequence.cached and span.patches.rows is None:
+                self.unseen = self.unseen or (job, span.patches)
+                return False
+        return True
 
     def _add_prompts(self, jobs: list[Job], segments: list[Segment], rows: int) -> int:
         leaders: list[Job] = []
@@ -148,7 +181,7 @@ class Planner:
             job.sequence.reuse(job.first_wanted)
             if job.state is State.RUNNING and not any(_follows(job, each) for each in leaders):
                 leaders.append(job)
-        room = self.chunk
+        leaders, room = [job for job in leaders if self._sees(job)], self.chunk
         if segments:
             room = min(room, max(SHARED_CHUNK, SHARED_CHUNK // 2 * len(leaders)))
         if self._turn % 2:  # so that short prompts get past a long one, yet cannot starve it
@@ -158,6 +191,9 @@ class Planner:
             if sequence.layout.causal:
                 ends = [len(sequence.tokens), job.first_wanted + rows, *sequence.stops]
                 count = min([room, *(e - sequence.cached for e in ends if e > sequence.cached)])
+                if sequence.layout.both_ways and count > 0:  # an image goes in whole
+                    end = sequence.cached + count
+                    count += sum(span.stop - end for span in overlapping(sequence.spans, end, end))
             else:  # a text goes in whole
                 count = _pending(job) if not segments or _pending(job) <= room else 0
             if count > 0 and rows > 0 and self._add(job, count, segments):
@@ -209,7 +245,7 @@ def _follows(job: Job, leader: Job) -> bool:
     ahead = slice(ours.cached, min(ours.cached + 8, len(theirs.tokens)))
     if theirs.family != ours.family or theirs.tokens[ahead] != ours.tokens[ahead]:
         return False
-    shared = min(same := common(theirs.tokens, ours.tokens), job.first_wanted)
+    shared = min(same := ours.shares(theirs.tokens, theirs.spans), job.first_wanted)
     if same < theirs.prompt or theirs.layout.state_bytes:
         shared -= shared % PAGE
     if shared <= max(ours.cached, theirs.cached):

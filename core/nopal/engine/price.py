@@ -9,9 +9,10 @@ class StepCost:
 
     def __init__(self) -> None:
         self.slope = _FIRST_SLOPE
-        self.one = 0.0  # seconds
+        self.one = self.last = 0.0  # seconds
 
     def record(self, rows: int, seconds: float) -> None:
+        self.last = seconds
         if rows == 1:  # noise only ever adds time, so a quicker step is believed sooner
             weight = 2 * _WEIGHT if seconds < self.one else _WEIGHT
             self.one += (seconds - self.one) * (weight if self.one else 1)
@@ -35,8 +36,12 @@ class Price:
         """`chance` is that the token is used, and `extra` the cost of guessing it, in steps."""
         return chance > (self._slope + extra) * self._tokens / self._cost
 
-    def buy(self, chance: float) -> bool:
-        if bought := self.worth(chance):
+    def buy(self, chance: float, rows: float = 1) -> bool:
+        """`rows` counts those that a wrong guess would make the next step evaluate again."""
+        if bought := self.worth(chance, self._slope * (rows - 1)):
             self._tokens += chance
-            self._cost += self._slope
+            self._cost += self._slope * rows
         return bought
+
+    def spend(self, steps: float) -> None:
+        self._cost += steps

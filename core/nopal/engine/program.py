@@ -1,7 +1,7 @@
 """Lay stages out as the structs that the C executor reads."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,7 @@ Fields = dict[str, Any]
 _PLAIN: dict[type, str] = {  # the ops that have no settings
     values.Position: "position",
     Gather: "gather",
+    values.Merge: "merge",
     values.Add: "add",
     values.Mul: "mul",
     values.Divide: "divide",
@@ -34,15 +35,27 @@ _PLAIN: dict[type, str] = {  # the ops that have no settings
 
 
 class Program:
-    """What computes some values of a graph. `c` is its np_program."""
+    """What computes some values of a graph. `c` is its np_program.
+
+    `also` are values that follow the outputs in its `results`. With a `layout`, it works on the
+    caches of another program, which computes the values that are `known`.
+    """
 
     def __init__(
-        self, outputs: Sequence[Value], weights: Weights, kernels: Any, kv_type: str
+        self,
+        outputs: Sequence[Value],
+        weights: Weights,
+        kernels: Any,
+        kv_type: str,
+        *,
+        also: Sequence[Value] = (),
+        layout: CacheLayout | None = None,
+        known: Container[Value] = (),
     ) -> None:
-        self.outputs = outputs
-        self.layout = CacheLayout(values.ordered(outputs), kv_type)
-        self.stages, results = lower(outputs)
-        self._weights = weights
+        self.outputs, self.also, self.weights = outputs, also, weights
+        self.layout = layout or CacheLayout(values.ordered([*outputs, *also]), kv_type)
+        self.stages, results = lower([*outputs, *also], known)
+        self.shortlist = np.zeros(0, np.int32)  # the panels that a Shortlist multiplies by
         self._kv_type = kv_type
         self._kept: list[Any] = []  # what the structs point to
         self.slots, sizes = _assign_slots(self.stages, results)
@@ -54,6 +67,10 @@ class Program:
         # The sequence lengths past which some RoPE changes its frequencies.
         ropes = [stage.op.rope for stage in self.stages if isinstance(stage.op, Angles)]
         self.switches = sorted(rope.long_after for rope in ropes if rope.long_frequencies)
+        # Whether C can go from one step to the next by itself.
+        self.repeatable = not self.layout.state_bytes and not any(
+            isinstance(stage.op, values.Custom) and not stage.op.address for stage in self.stages
+        )
 
     def _op(self, stage: Fused) -> Fields:
         name, settings = self._settings(stage)
@@ -74,12 +91,16 @@ class Program:
                 return "constant", self._floats(op.row)
             case values.After():
                 return "after", _copied(op, "token")
+            case values.Given():
+                return "given", _copied(op, "start")
             case values.Linear():
                 return "linear", self._linear(stage, op)
             case values.Norm():
                 return "norm", self._norm(op)
             case Angles(rope=rope, shift=shift):
+                self._kept.append(axes := ffi.new("int32_t[]", rope.axes))
                 return "angles", {
+                    "axes": axes if rope.axes else ffi.NULL,
                     "frequencies": self._floats(rope.frequencies),
                     "long_frequencies": self._floats(rope.long_frequencies or None),
                     "long_after": rope.long_after,
@@ -94,7 +115,7 @@ class Program:
                 place = {"table": self.layout.windows.index(0), "offset": self.layout.offsets[op]}
                 return "choose_blocks", _copied(op, "head_size", "block") | place
             case values.Conv(weight=weight):
-                taps = self._weights.vectors[weight] if isinstance(weight, Tensor) else weight
+                taps = self.weights.vectors[weight] if isinstance(weight, Tensor) else weight
                 return "conv", {
                     "weights": self._floats(np.broadcast_to(taps, (op.width, op.taps)).T),
                     "bias": self._vector(op.bias),
@@ -147,7 +168,10 @@ class Program:
 
     def _matrix(self, op: values.Weighted, out: Value) -> Fields:
         own = {"out": self.slots[out][0], "scales": self._vector(op.scales)}
-        return self._weights.matrix(op.weight) | own
+        if isinstance(op, values.Shortlist):
+            self.shortlist = np.arange(op.width // lib.NP_PANEL, dtype=np.int32)
+            own |= {"rows": op.width, "panels": ffi.from_buffer("int32_t[]", self.shortlist)}
+        return self.weights.matrix(op.weight) | own
 
     def _ngrams(self, op: values.EmbedNgrams) -> Fields:
         arrays = _copied(op, "multipliers", "orders", "offsets", "sizes")  # which `op` keeps alive
@@ -165,9 +189,9 @@ class Program:
 
     def _attend(self, stage: Fused, op: values.Attend) -> Fields:
         fields = _copied(op, "kv_heads", "window", "causal", "scale", "softcap")
-        fields |= _copied(op, "value_size", "viewed") | {
-            "block": op.blocks.block if op.blocks else 0
-        }
+        fields |= _copied(op, "value_size", "viewed", "both_ways")
+        fields["block"] = op.blocks.block if op.blocks else 0
+        fields["only_stores"] = isinstance(op, values.Store)
         fields |= {"heads": _heads(op.head_size, stage.inputs[3]), "sinks": self._vector(op.sinks)}
         if not op.causal:
             return fields | {"kv_type": lib.NP_F16}
@@ -178,7 +202,7 @@ class Program:
         }
 
     def _vector(self, tensor: Tensor | None) -> Any:
-        return self._floats(tensor and self._weights.vectors[tensor])
+        return self._floats(tensor and self.weights.vectors[tensor])
 
     def _floats(self, numbers: Any) -> Any:
         if numbers is None:

@@ -23,13 +23,16 @@ from nopal.engine.native import lib
 from nopal.engine.pages import PagePool
 from nopal.engine.planner import MAX_RUNNING, Planner
 from nopal.engine.sequence import Scope
-from nopal.engine.step import Segment, Step
+from nopal.engine.spans import Patches
+from nopal.engine.step import SLICE_SECONDS, Segment, Step
 from nopal.engine.threads import Workers
+from nopal.engine.towers import Towers
 from nopal.errors import ModelError, NopalError, OutOfMemoryError
 
 T = TypeVar("T")
 IDLE_SECONDS = 0.1  # after which the thread ends
 _ROUND_TRIP = 0.002  # how long a step waits for a caller that samples its own rows
+_SHORTEST_SLICE = 0.02  # of a tower's run
 _NOT_FINITE = lib.NP_NOT_FINITE
 
 
@@ -38,6 +41,7 @@ class Scheduler:
         self.pool, self.workers = pool, workers
         self.planner = Planner(pool)
         self.step = Step(pool, workers)
+        self.towers = Towers(pool, workers)
         self.closed = False
         self.on_close: list[Callable[[], None]] = []
         self._reset()
@@ -138,6 +142,12 @@ class Scheduler:
             return False
         if segments := self.planner.plan():
             self._run(segments)
+        if self.planner.unseen:  # it gets as long as a step, so that streams keep half their rate
+            seconds = max(_SHORTEST_SLICE, self.planner.cost.last) if segments else SLICE_SECONDS
+            self._look(*self.planner.unseen, min(seconds, SLICE_SECONDS))
+        else:
+            self.towers.drop()
+        if segments or self.planner.unseen:
             return True
         busy = any(job.state is not State.PAUSED for job in self.planner.jobs)
         more = self._receive(_ROUND_TRIP if busy else IDLE_SECONDS) or busy
@@ -163,27 +173,41 @@ class Scheduler:
         planner, step = self.planner, self.step
         try:
             planner.make_room(segments[0].job, partial(step.prepare, segments), segments)
-            ran = step.run(segments, lambda: self.closed or all(s.job.stopped() for s in segments))
+            ran = step.run(segments, partial(self._unwanted, segments), planner.steps(segments))
         except NopalError as error:
             for segment in segments:
                 self._suspect(segment.job, error if len(segments) == 1 else None)
             return
         if not ran:
             return
-        if step.typical:
-            planner.cost.record(step.tokens, step.seconds)
         before, self._clock = self._clock, perf_counter()
+        if step.typical:  # with Python's share, of which a run of steps has less
+            spent = (self._clock - before - planner.guessing) / ran
+            planner.cost.record(step.tokens, min(spent, step.seconds + _ROUND_TRIP / 2))
         for segment in segments:
             if (job := segment.job).stopped():
                 continue
             if job.finite and _NOT_FINITE in segment.drawn:
                 self._spoilt(job)
                 continue
-            if not job.sequence.drafts:
+            if ran > 1:  # they are drafts that cannot be wrong
+                job.sequence.drafts = segment.drawn[:-1]
+            elif not job.sequence.drafts:
                 job.sequence.advance(segment.count)
             planner.attempt(job, partial(job.take, segment, self._clock - before))
             if job.state is State.PAUSED and job.samples_itself:
                 self._awaited.add(job)
+
+    def _unwanted(self, segments: list[Segment]) -> bool:
+        return self.closed or all(segment.job.stopped() for segment in segments)
+
+    def _look(self, job: Job, patches: Patches, seconds: float) -> None:
+        if job.state is State.RUNNING:
+            work = partial(self.towers.advance, patches, job.sequence.scope, seconds)
+            try:
+                self.planner.make_room(job, work, [])
+            except Exception as error:
+                self.planner.set_state(job, State.FINISHED, error)
 
     def _suspect(self, job: Job, error: NopalError | None) -> None:
         """A step failed. Its jobs go on one at a time, until it is known whose fault that was."""
@@ -212,6 +236,7 @@ class Scheduler:
         self._drop_jobs(NopalError("this model is closed"))
         self.workers.leave(self)
         self.step.free()
+        self.towers.close()
         self.pool.close()
         while self.on_close:
             self.on_close.pop()()
@@ -229,6 +254,7 @@ def _after_fork() -> None:
     for scheduler in [found for each in _schedulers if (found := each())]:
         scheduler._reset()
         scheduler.workers.reset()
+        scheduler.towers.drop()
         if scheduler.planner.jobs:
             scheduler._drop_jobs(NopalError("this call was interrupted by a fork"))
 

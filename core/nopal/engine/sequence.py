@@ -6,11 +6,11 @@ nobody learns another's prompt by guessing it a token at a time.
 
 import hashlib
 import os
-from array import array
 from bisect import bisect_left
 from collections import abc, deque
 from typing import Any, NamedTuple
 
+from nopal.engine import spans as images
 from nopal.engine.layout import PAGE, pages_for
 from nopal.engine.lora import Lora
 from nopal.engine.native import ffi
@@ -48,6 +48,7 @@ class Sequence:
     """
 
     cached: int
+    written: int  # how many have their keys and values: more, if the state had to stay behind
     tables: list[Table]
     state: Page | None
     drafts: list[int]  # guesses that follow the tokens in the current step
@@ -61,6 +62,7 @@ class Sequence:
     ) -> None:
         self.program, self.layout, self.lora, self.scope = program, program.layout, lora, scope
         self.tokens: list[int] = []
+        self.spans: list[images.Span] = []
         self.prompt = 0  # how many of them its caller gave
         self.stops: set[int] = set()  # lengths at which to keep a snapshot of the state
         self.closed = False  # any thread may set this
@@ -76,7 +78,7 @@ class Sequence:
     def pages(self) -> list[Page]:
         """All that it holds, the latest first."""
         blocks = [page for block in zip(*self.tables, strict=False) for page in block]
-        held = [*blocks, *(page for _, page in self.snapshots), self.state, self._next_state]
+        held = [*blocks, *(page for _, page in self.snapshots), self.state, *self._spares]
         return list(dict.fromkeys(page for page in reversed(held) if page is not None))
 
     @property
@@ -88,15 +90,16 @@ class Sequence:
     def forget(self) -> None:
         """Drop all that was computed. The tokens stay."""
         self.snapshots: deque[tuple[int, Page]] = deque(maxlen=2)
-        self._next_state: Page | None = None
+        self._spares: list[Page] = []  # for the state after a step, and before its drafts
         self._resume_at(0, [[] for _ in self.layout.windows], None)
         family = id(self.program), self.scope, self._regime, self.lora and self.lora.digest
         self.family = repr(family).encode()
         self._hashes = [self.family]  # of all that comes before each page
 
     def clear(self) -> None:
-        self.tokens = []
+        self.tokens, self.spans = [], []
         self.forget()
+        self._pool.prune()
 
     def release(self) -> None:
         """Leave its pages to the prefix cache."""
@@ -112,12 +115,9 @@ class Sequence:
             self.scope = scope
             self.forget()
 
-    def restore(
-        self, tokens: list[int], cached: int, tables: list[Table], state: Page | None
-    ) -> None:
-        """Take a cache from outside. It is private, so no file can change another's reply."""
+    def restore(self, cached: int, tables: list[Table], state: Page | None) -> None:
+        """Take its tokens' cache from outside. It is private, so no file can change a reply."""
         self.move_to(Scope.of(cache_prompt=False))
-        self.become(tokens, 0)
         self._resume_at(cached, tables, state)
 
     def extend(self, ids: abc.Iterable[int]) -> None:
@@ -128,9 +128,16 @@ class Sequence:
             self._regime = regime
             self.forget()
 
-    def become(self, ids: list[int], limit: int) -> None:
+    def shares(self, ids: list[int], spans: abc.Sequence[images.Span]) -> int:
+        """How many tokens it has in common with a prompt."""
+        if not (spans or self.spans):
+            return common(self.tokens, ids)
+        return common(images.marked(self.tokens[:], 0, self.spans), images.marked(ids[:], 0, spans))
+
+    def become(self, ids: list[int], limit: int, spans: abc.Sequence[images.Span] = ()) -> None:
         """Hold this prompt instead, with at most `limit` of its tokens evaluated."""
-        self.truncate(same := min(common(self.tokens, ids), limit))
+        self.truncate(same := min(self.shares(ids, spans), limit))
+        self.spans = list(spans)
         self.extend(ids[same:])
         self.prompt = len(ids)
 
@@ -145,7 +152,8 @@ class Sequence:
             if not self._resume_at(cached, self.tables, state):
                 self.forget()
         del self.tokens[length:], self._hashes[length // PAGE + 1 :]
-        self.drafts = []
+        self.spans = [s._replace(stop=min(s.stop, length)) for s in self.spans if s.start < length]
+        self.drafts, self.written = [], self.cached
         self.stops.clear()
 
     def reuse(self, limit: int) -> None:
@@ -179,9 +187,9 @@ class Sequence:
         if self.layout.state_bytes and parted > self.cached:
             self.stops.add(parted)  # two prompts part here, so a third may well do so too
 
-    def grow(self, count: int) -> None:
-        """Make ready to evaluate `count` more tokens."""
-        if (end := self.cached + count) <= self._writable and not self.layout.state_bytes:
+    def grow(self, count: int, drafts: int = 0) -> None:
+        """Make ready to evaluate `count` more tokens, and then drafts."""
+        if (end := self.cached + count + drafts) <= self._writable and not self.layout.state_bytes:
             return
         purpose, pool = f"growing the KV cache to {end} tokens", self._pool
         self._c = self._c if end <= self._writable else None
@@ -194,7 +202,8 @@ class Sequence:
         self._writable = pages_for(end) * PAGE
         if self.layout.state_bytes:
             self.state = self.state or pool.new(self.layout.state_bytes, purpose)
-            self._next_state = self._next_state or pool.new(self.layout.state_bytes, purpose)
+            while len(self._spares) < 1 + bool(drafts):
+                self._spares.append(pool.new(self.layout.state_bytes, purpose))
 
     def fill(self, segment: Any) -> None:
         """Set its fields of an np_segment, which hold until it next changes."""
@@ -204,23 +213,32 @@ class Sequence:
             self._c = ffi.new("uint8_t **[]", tables), tables
         segment.position, segment.length, segment.tables = self.cached, self.length, self._c[0]
         segment.adapter = self.lora.table if self.lora else ffi.NULL
-        if self.state and self._next_state:
-            segment.state, segment.next_state = self.state.memory, self._next_state.memory
+        segment.lag, segment.tokens = sum([span.lag for span in self.spans]), ffi.NULL
+        if self.spans and self.cached < self.spans[-1].stop:
+            tokens = images.described(self.spans, self.cached, self.cached + segment.count)
+            segment.tokens = self._described = ffi.from_buffer("np_token[]", tokens)
+        if self.state:
+            segment.state, segment.next_state = self.state.memory, self._spares[0].memory
+            segment.sure_state = self._spares[1].memory if self.drafts else ffi.NULL
+            segment.sure = segment.count - len(self.drafts)
 
     def accept(self, count: int) -> None:
         """After a step with drafts, of which this many were right."""
-        drafts, self.drafts = self.drafts, []
+        drafts, self.drafts, sure = self.drafts, [], len(self.tokens) - self.cached
         self.tokens += drafts[:count]
-        # A state cannot be cut back, so after a wrong guess the next step starts from the old one.
-        if self.state is None or count == len(drafts):
-            self.advance(1 + count)
+        # A state cannot be cut back, so the next step starts from the one before the drafts.
+        if self.state is not None and count < len(drafts):
+            self._spares.reverse()
+            count = 0
+        self.advance(sure + count)
+        self.written = len(self.tokens)
 
     def advance(self, count: int) -> None:
         """After a step that evaluated this many of its tokens."""
         if self.state is not None:
-            spare = None if self._state_shared else self.state
-            self.state, self._next_state, self._state_shared = self._next_state, spare, False
-        self.cached += count
+            self._spares += [] if self._state_shared else [self.state]
+            self.state, self._state_shared = self._spares.pop(0), False
+        self.written = self.cached = self.cached + count
         if self.cached // PAGE > self._published // PAGE or self.cached == self.prompt:
             self.publish()
             for number, table in enumerate(self.tables):
@@ -261,7 +279,7 @@ class Sequence:
         if not all(all(t[self.layout.first_page(n, cached) : end]) for n, t in enumerate(tables)):
             return False
         self.tables, self.state, self.drafts = [table[:end] for table in tables], state, []
-        self.cached = self._published = cached
+        self.cached = self.written = self._published = cached
         self._writable, self._state_shared, self._c = 0, state is not None, None
         return True
 
@@ -269,10 +287,11 @@ class Sequence:
         self._pool.keep(() if self.scope.private else pages, recent=recent)
 
     def _block(self, block: int, end: int) -> Tokens:
-        return tuple(self.tokens[block * PAGE : min(end, (block + 1) * PAGE)])
+        ids = self.tokens[block * PAGE : min(end, (block + 1) * PAGE)]
+        return tuple(images.marked(ids, block * PAGE, self.spans))
 
     def _hash(self, block: int) -> bytes:
         while (known := len(self._hashes)) <= block:
-            tokens = array("i", self.tokens[(known - 1) * PAGE : known * PAGE]).tobytes()
+            tokens = repr(self._block(known - 1, known * PAGE)).encode()
             self._hashes.append(hashlib.blake2b(self._hashes[-1] + tokens, digest_size=16).digest())
         return self._hashes[block]

@@ -15,6 +15,7 @@ from nopal.engine.native import ffi, lib
 from nopal.engine.pages import Page
 from nopal.engine.program import Program
 from nopal.engine.sequence import Sequence
+from nopal.engine.spans import Span
 from nopal.graph import values
 from nopal.graph.rope import Rope
 
@@ -23,22 +24,27 @@ ARITHMETIC = 1
 
 
 @dataclass(frozen=True)
-class CacheImage:
+class Snapshot:
     tokens: list[int]
+    spans: list[Span]
     cached: int
     pages: list[Page]  # in the order of `_places`, and then the state
 
 
 def key(engine: Engine, sequence: Sequence) -> str:
     """Stands for all that a cache's bits depend on, besides its tokens."""
-    graph = values.ordered(sequence.program.outputs)
+    whole = values.ordered([*sequence.program.outputs, *sequence.program.also])
+    graph = [value for value in whole if not isinstance(value, values.Given)]
     numbers = {value: number for number, value in enumerate(graph)}
+    for value in whole:  # for text, these change nothing
+        if isinstance(value, values.Given):
+            numbers[value] = numbers[value.inputs[0]]
     adapter = sequence.lora and sequence.lora.digest
     checksum = engine.scheduler.call(engine.weights.checksum)  # not while it is freed
     how = ARITHMETIC, engine.isa, engine.kv_type, engine.long_rope, adapter, checksum
     digest = hashlib.sha256(repr(how).encode())
     for value in graph:
-        settings = [getattr(value, field.name) for field in fields(value)]
+        settings = [getattr(value, field.name) for field in fields(value) if field.repr]
         plain = [each for each in settings if isinstance(each, int | float | str | Rope)]
         plain = plain if not isinstance(value, values.Custom) else [value.width, value.origin]
         arrays = value.constants if isinstance(value, values.Custom) else settings
@@ -48,15 +54,16 @@ def key(engine: Engine, sequence: Sequence) -> str:
     return digest.hexdigest()
 
 
-def take(sequence: Sequence) -> CacheImage:
+def take(sequence: Sequence) -> Snapshot:
     """On the engine's thread. Once shared, what the pages hold for these tokens cannot change."""
     sequence.share()
     pages = [sequence.tables[t][block] for t, block in _places(sequence.layout, sequence.cached)]
     pages += [sequence.state] if sequence.cached else []
-    return CacheImage(sequence.tokens[:], sequence.cached, [page for page in pages if page])
+    held = [page for page in pages if page]
+    return Snapshot(sequence.tokens[:], sequence.spans[:], sequence.cached, held)
 
 
-def contents(engine: Engine, snapshot: CacheImage, program: Program) -> Iterator[memoryview]:
+def contents(engine: Engine, snapshot: Snapshot, program: Program) -> Iterator[memoryview]:
     """Each page's bytes, without what other sequences have written after its tokens."""
     places = _places(program.layout, snapshot.cached)
     for number, page in enumerate(snapshot.pages):
@@ -68,11 +75,9 @@ def contents(engine: Engine, snapshot: CacheImage, program: Program) -> Iterator
         yield data.data
 
 
-def restore(
-    engine: Engine, sequence: Sequence, tokens: list[int], cached: Any, parts: Iterator[bytes]
-) -> None:
-    """Raises ValueError if the parts are not those of `cached` tokens."""
-    if type(cached) is not int or not 0 <= cached <= len(tokens):
+def restore(engine: Engine, sequence: Sequence, cached: Any, parts: Iterator[bytes]) -> None:
+    """Raises ValueError if the parts are not those of the sequence's first `cached` tokens."""
+    if type(cached) is not int or not 0 <= cached <= len(sequence.tokens):
         raise ValueError("it has more tokens in its cache than in all")
     layout, scheduler = sequence.layout, engine.scheduler
 
@@ -96,7 +101,7 @@ def restore(
     for table, block in _places(layout, cached):
         tables[table][block] = read(layout.page_bytes[table])
     state = read(layout.state_bytes) if cached and layout.state_bytes else None
-    scheduler.call(partial(sequence.restore, tokens, cached, tables, state))
+    scheduler.call(partial(sequence.restore, cached, tables, state))
 
 
 def _places(layout: CacheLayout, cached: int) -> list[tuple[int, int]]:

@@ -13,12 +13,14 @@ from nopal.engine.memory import allocate, as_array
 from nopal.engine.native import ffi, lib
 from nopal.engine.pages import PagePool
 from nopal.engine.program import Program
+from nopal.engine.sequence import Sequence
 from nopal.engine.threads import Workers
 from nopal.graph import values
 from nopal.graph.interpreter import call_custom
 from nopal.graph.values import Floats
 
 SLICE_SECONDS = 0.25  # how long C runs before the engine looks for cancellations
+MOST_STEPS = 16  # that C takes in a row
 
 
 class Segment:
@@ -27,16 +29,16 @@ class Segment:
     __slots__ = ("count", "drawn", "first_wanted", "job", "step", "wanted")
     step: "Step"
     first_wanted: int  # among the step's wanted rows
-    drawn: list[int]  # what np_sample gave for each of its wanted rows
+    drawn: list[int]  # what np_sample gave for each of its wanted rows, or in each step
 
     def __init__(self, job: Job, count: int, wanted: int) -> None:
         self.job, self.count = job, count
         self.wanted = wanted  # of all those, how many of the last need their rows
 
-    def rows(self) -> list[Floats]:
-        """Each output's wanted rows."""
-        step, first = self.step, self.first_wanted
-        return [step.view(slot)[first : first + self.wanted] for slot in step.program.results]
+    def rows(self, output: int = 0) -> Floats:
+        """One output's wanted rows."""
+        rows = self.step.view(self.step.program.results[output])
+        return rows[self.first_wanted : self.first_wanted + self.wanted]
 
 
 class Step:
@@ -48,19 +50,13 @@ class Step:
         self.profile: defaultdict[Fused, float] | None = None  # seconds, by stage
         self._pool, self._workers = pool, workers
         self._c = ffi.new("np_step *")
-        self._capacity = 0
-        self._workspace: Floats = np.empty(0, np.float32)
+        self._reserve(1)
+        self.free()
 
     def prepare(self, segments: list[Segment]) -> None:
-        c, ids = self._c, list[int]()
-        if (most := max([len(segments), sum([s.wanted for s in segments])])) > self._capacity:
-            self._capacity = most
-            c.segments = self._segments = ffi.new("np_segment[]", most)
-            self._samplers, self._drawn = (
-                ffi.new("np_sampler *[]", most),
-                ffi.new("int32_t[]", most),
-            )
-        wanted = rank = 0
+        if (most := max(len(segments), sum([s.wanted for s in segments]))) > len(self._segments):
+            self._reserve(most)
+        ids, wanted, rank = list[int](), 0, 0
         for number, segment in enumerate(segments):
             sequence, fields = segment.job.sequence, self._segments[number]
             tokens = sequence.tokens[sequence.cached : sequence.cached + segment.count]
@@ -72,47 +68,68 @@ class Step:
             ids += tokens
             wanted += segment.wanted
             rank = max(rank, sequence.lora.rank) if sequence.lora else rank
-        c.ids = self._ids = ffi.new("int32_t[]", ids)
-        c.segment_count, c.tokens, c.wanted, c.rank, c.next = number + 1, len(ids), wanted, rank, 0
-        self.program, self.tokens, self.wanted = sequence.program, len(ids), wanted
-        size = lib.np_workspace_bytes(self.program.c, c, self._workers.threads)
-        if size > self._workspace.nbytes:
-            self.free()
-            self._pool.reserve(size, purpose := "the working memory", paged=False)
-            self._workspace = as_array(allocate(size, purpose), size).view(np.float32)
-            c.workspace = ffi.cast("uint8_t *", self._workspace.ctypes.data)
+        self._begin(sequence.program, ids, len(segments), wanted, rank)
 
-    def run(self, segments: list[Segment], stopped: Callable[[], bool]) -> bool:
-        """Return whether it ran to the end."""
+    def prepare_alone(
+        self, program: Program, ids: list[int], sequence: Sequence | None = None, **fields: Any
+    ) -> None:
+        """A step that is no job's. `fields` are those of its np_segment that it sets itself."""
+        segment = self._segments[0]
+        self._segments[0] = ffi.new("np_segment *", {"count": len(ids), "wanted": 1})[0]
+        if sequence is not None:
+            sequence.fill(segment)
+        for name, value in fields.items():
+            setattr(segment, name, value)
+        self._begin(program, ids, 1, segment.wanted, 0)
+
+    def run(self, segments: list[Segment], stopped: Callable[[], bool], steps: int = 1) -> int:
+        """Run up to this many steps, each on the last one's tokens. Return how many ended."""
         program, c, start = self.program, self._c, perf_counter()
-        self.typical = self.tokens == self.wanted and not program._weights.filling
+        self.typical = self.tokens == self.wanted and not program.weights.filling
         trial = self.typical and program.reader.try_next(self.tokens)
         timed = trial or self.profile is not None
         c.seconds = seconds = ffi.new("double[]", len(program.stages)) if timed else ffi.NULL
-        while not self.run_slice():
+        while not self.advance(SLICE_SECONDS):
             if stopped():
-                return False
-            if isinstance(op := program.stages[c.next].op, values.Custom) and not op.address:
-                self._run_in_numpy(op)
-        self.seconds = perf_counter() - start
-        program._weights.after_step()
+                return 0
+        done, slot = 1, program.results[0]
+        with self._workers as pool:
+            lib.np_sample(program.c, c, pool, slot, self._samplers, 0, self._drawn)
+            if steps > 1 and self.typical and not timed:
+                untils = [segment.job.until for segment in segments]
+                done = lib.np_decode(
+                    program.c, c, pool, slot, self._samplers, untils, steps, self._drawn
+                )
+        self.seconds = (perf_counter() - start) / done
+        program.weights.after_step()
         if trial:
             program.reader.record(self.tokens, list(seconds))
         if self.profile is not None:
             for stage, spent in zip(program.stages, seconds, strict=False):
                 self.profile[stage] += spent
-        drawn = ffi.unpack(self._drawn, self.wanted)
+        drawn = ffi.unpack(self._drawn, self.wanted * done)
         for segment in segments:
-            segment.drawn = drawn[segment.first_wanted : segment.first_wanted + segment.wanted]
-        return True
+            first, end = segment.first_wanted, segment.first_wanted + segment.wanted
+            segment.drawn = drawn[first:end] if done == 1 else drawn[first :: self.wanted]
+        return done
 
-    def run_slice(self) -> bool:
+    def advance(self, seconds: float) -> bool:
+        """Run ops for about this long. Return whether the last has run."""
         program, c = self.program, self._c
         with self._workers as pool:
-            lib.np_run(program.c, c, pool, SLICE_SECONDS)
-            if finished := bool(c.next == len(program.stages)):
-                lib.np_sample(program.c, c, pool, program.results[0], self._samplers, self._drawn)
-        return finished
+            lib.np_run(program.c, c, pool, seconds)
+        if c.next < len(program.stages):
+            op = program.stages[c.next].op
+            if isinstance(op, values.Custom) and not op.address:
+                self._run_in_numpy(op)
+        return bool(c.next == len(program.stages))
+
+    def results(self) -> list[Floats]:
+        """Finish a step that is no job's. Each output's rows hold until the next."""
+        while not self.advance(SLICE_SECONDS):
+            pass
+        self.program.weights.after_step()
+        return [self.view(slot) for slot in self.program.results]
 
     def view(self, slot: Any) -> Floats:
         start = lib.np_slot_start(self.program.c, self._c, slot)
@@ -120,7 +137,25 @@ class Step:
         return self._workspace[start : start + count * slot.width].reshape(count, slot.width)
 
     def free(self) -> None:
-        self._workspace = np.empty(0, np.float32)
+        self._workspace: Floats = np.empty(0, np.float32)
+
+    def _reserve(self, rows: int) -> None:
+        self._c.segments = self._segments = ffi.new("np_segment[]", rows)
+        self._samplers = ffi.new("np_sampler *[]", rows)
+        self._drawn = ffi.new("int32_t[]", rows * MOST_STEPS)
+
+    def _begin(self, program: Program, ids: list[int], count: int, wanted: int, rank: int) -> None:
+        c = self._c
+        c.ids = self._ids = ffi.new("int32_t[]", ids)
+        c.segment_count, c.tokens, c.wanted, c.rank = count, len(ids), wanted, rank
+        c.next, c.resume, c.seconds = 0, 0, ffi.NULL
+        self.program, self.tokens, self.wanted = program, len(ids), wanted
+        size = lib.np_workspace_bytes(program.c, c, self._workers.threads)
+        if size > self._workspace.nbytes:
+            self.free()
+            self._pool.reserve(size, purpose := "the working memory", paged=False)
+            self._workspace = as_array(allocate(size, purpose), size).view(np.float32)
+            c.workspace, c.capacity = ffi.cast("uint8_t *", self._workspace.ctypes.data), size
 
     def _run_in_numpy(self, op: values.Custom) -> None:
         slots, c, began = self.program.slots, self._c, perf_counter()

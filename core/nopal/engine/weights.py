@@ -93,7 +93,7 @@ class Weights:
 
     @property
     def filling(self) -> bool:
-        """Whether the next step is one of the two that read most of the matrices, and so is slow."""
+        """Whether the next step is one of the two slow ones that read most of the matrices."""
         return self._steps < 2 and self._open().unfilled() > 0
 
     def finish(self) -> None:

@@ -57,6 +57,7 @@ class Config:
     norm_eps: float
     window: int = 0  # keys that a query sees, itself included; 0 for all
     encoder: bool = False  # attention looks both ways, and the output is hidden states
+    images_both_ways: bool = False  # an image's tokens see its later ones too
     streams: int = 1  # rows of `hidden` that pass from layer to layer, side by side
     gate_function: Activation = "silu"
     scale_embedding: float = 1.0

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -41,13 +41,23 @@ _PAIRWISE: dict[type, np.ufunc] = {
 }
 
 
-def interpret(outputs: Sequence[Value], ids: Sequence[int]) -> list[Floats]:
+class Extra(NamedTuple):
+    """What a token of an image has besides its id, as np_token in api.h describes it."""
+
+    row: Floats | None
+    axes: Sequence[int]
+    last: int
+
+
+def interpret(
+    outputs: Sequence[Value], ids: Sequence[int], extras: Sequence[Extra] = ()
+) -> list[Floats]:
     """Evaluate the outputs for a whole sequence, in float32 and with no cache."""
     order = values.ordered(outputs)
     last_use = {source: value for value in order for source in _operands(value)}
     results: dict[Value, Floats] = {}
     for value in order:
-        result = evaluate(value, [results[source] for source in _operands(value)], ids)
+        result = evaluate(value, [results[source] for source in _operands(value)], ids, extras)
         results[value] = np.asarray(result, np.float32)
         for source in set(_operands(value)).difference(outputs):
             if last_use[source] is value:
@@ -75,10 +85,20 @@ def _operands(value: Value) -> tuple[Value, ...]:
     return value.inputs
 
 
-def evaluate(value: Value, inputs: list[Floats], ids: Sequence[int]) -> Any:
+def evaluate(
+    value: Value, inputs: list[Floats], ids: Sequence[int], extras: Sequence[Extra] = ()
+) -> Any:
     """One op, on the rows of its operands."""
-    tokens = len(ids)
+    tokens = min(map(len, inputs), default=len(ids))  # after a merge, constants have rows to spare
+    inputs = [x[:tokens] for x in inputs]
     match value:
+        case values.Given(start=start, width=width):
+            out = inputs[0].copy()
+            for token, (row, _, _) in enumerate(extras):
+                out[token] = out[token] if row is None else row[start : start + width]
+            return out
+        case values.Merge():
+            return inputs[0].reshape(-1, value.width)
         case values.Constant(row=row):
             return np.tile(row, (tokens, 1))
         case values.Position():
@@ -99,9 +119,9 @@ def evaluate(value: Value, inputs: list[Floats], ids: Sequence[int]) -> Any:
         case values.Norm():
             return _norm(value, inputs[0])
         case values.Rotate():
-            return _rotate(value, inputs[0])
+            return _rotate(value, inputs[0], extras)
         case values.Attend():
-            return _attend(value, inputs)
+            return _attend(value, inputs, extras)
         case values.ChooseBlocks():
             return _choose_blocks(value, *inputs)
         case values.Conv():
@@ -204,11 +224,14 @@ def _norm(op: values.Norm, x: Floats) -> Any:
     return runs.reshape(x.shape)
 
 
-def _rotate(op: values.Rotate, x: Floats) -> Floats:
+def _rotate(op: values.Rotate, x: Floats, extras: Sequence[Extra]) -> Floats:
     rope, tokens = op.rope, len(x)
     long = rope.long_frequencies and tokens > rope.long_after
     frequencies = np.array(rope.long_frequencies if long else rope.frequencies, np.float32)
-    angles = (np.arange(tokens, dtype=np.float32)[:, None, None] + (op.shift or 0)) * frequencies
+    places = np.arange(tokens, dtype=np.float32)[:, None]
+    if rope.axes and extras:
+        places = np.array([extra.axes for extra in extras], np.float32)[:, rope.axes]
+    angles = (places[:, None] + (op.shift or 0)) * frequencies
     cos, sin = np.cos(angles) * rope.magnitude, np.sin(angles) * rope.magnitude
     if rope.pairing == "adjacent":
         first, second = slice(0, rope.width, 2), slice(1, rope.width, 2)
@@ -230,12 +253,14 @@ def _choose_blocks(op: values.ChooseBlocks, q: Floats, k: Floats) -> Floats:
     return out
 
 
-def _attend(op: values.Attend, inputs: list[Floats]) -> Floats:
+def _attend(op: values.Attend, inputs: list[Floats], extras: Sequence[Extra]) -> Floats:
     tokens = len(inputs[0])
     q, k = (x.reshape(tokens, -1, op.head_size) for x in inputs[:2])
     v = k[..., : op.value_size] if op.viewed else inputs[2].reshape(tokens, -1, op.value_size)
     age = np.arange(tokens)[:, None] - np.arange(tokens)
     hidden = ((age < 0) & op.causal) | (abs(age) >= (op.window or tokens))
+    if op.both_ways and extras:
+        hidden &= (age >= 0) | (np.arange(tokens) > np.array([[extra.last] for extra in extras]))
     if op.blocks:
         numbers = np.arange(tokens) // op.blocks.block
         for token, chosen in enumerate(inputs[-1]):

@@ -29,6 +29,7 @@ def attend(
     causal: bool = True,
     sinks: Tensor | None = None,
     blocks: Value | None = None,
+    images_both_ways: bool = False,
 ) -> Value:
     """Attention over the cached keys and values. Query heads share KV heads in order.
 
@@ -36,7 +37,8 @@ def attend(
     or all of them when that is 0; unless it is `causal`, it sees as far ahead too. `softcap`
     squeezes scores to softcap * tanh(score / softcap). `sinks` gives each head one more score,
     which takes a share of the softmax and has no value. With `blocks` from `choose_blocks`, a query
-    sees only those, and the tokens after the last whole block.
+    sees only those, and the tokens after the last whole block. With `images_both_ways`, an image's
+    tokens also see its later ones.
 
     The heads of v may be narrower than the keys. If `split` cut them from the start of each head of
     k, they take no room in the cache.
@@ -53,7 +55,7 @@ def attend(
         raise InputError("a result of choose_blocks goes to attend as `blocks`")
     if blocks is not None and not isinstance(blocks, values.ChooseBlocks):
         raise InputError(f"blocks must be a result of choose_blocks, not {blocks!r}")
-    if blocks is not None and (window or not causal):
+    if blocks is not None and (window or images_both_ways or not causal):
         raise ModelError("attention over chosen blocks must be causal, and have no window")
     cut = isinstance(v, values.Slice) and (v.inputs[0], v.start, v.period) == (k, 0, head_size)
     return values.Attend(
@@ -65,6 +67,7 @@ def attend(
         real("softcap", softcap, 0),
         bool(causal),
         sinks,
+        both_ways=bool(images_both_ways and causal),
     )
 
 

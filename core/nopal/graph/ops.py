@@ -38,6 +38,7 @@ __all__ = [
     "linear",
     "linear_heads",
     "mask",
+    "merge",
     "mul",
     "position",
     "reattend",
@@ -54,6 +55,7 @@ __all__ = [
     "total",
     "view",
     "weighted_sum",
+    "with_images",
 ]
 
 MAX_CUSTOM_INPUTS = 3
@@ -80,6 +82,18 @@ def position() -> Value:
 def after(token: int) -> Value:
     """One wide: 1 if this id comes earlier in the text, else 0. Only an encoder may use it."""
     return values.After((), 1, whole("token", token, 0, MAX_WIDTH))
+
+
+def with_images(x: Value, part: int = 0) -> Value:
+    """x, but an image's tokens take the tower's rows. Those may be several parts as wide as x."""
+    return values.Given((x,), shapes.value(x).width, x.width * whole("part", part, 0, MAX_HEADS))
+
+
+def merge(x: Value, count: int) -> Value:
+    """In a tower: one row for each block of `count` patches, with their rows side by side."""
+    return values.Merge(
+        (x,), x.width * whole("count", count, 1, MAX_WIDTH // shapes.value(x).width)
+    )
 
 
 def embed(weight: Tensor, index: Value | None = None) -> Value:

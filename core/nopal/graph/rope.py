@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Literal, Self
 
 import numpy as np
@@ -23,6 +23,9 @@ class Rope:
     A pair is values (2i, 2i + 1) when `pairing` is "adjacent", or (i, i + width / 2) when it is
     "halves" (NeoX). Values past `width` are left alone. A sequence of more than `long_after`
     tokens uses `long_frequencies`, if there are any, at every position.
+
+    `axes` says, for each pair, what turns it within an image: 0 for the place where the image
+    starts, 1 for that plus the row, or 2 for that plus the column. Text is turned alike by all.
     """
 
     frequencies: tuple[float, ...]
@@ -30,6 +33,7 @@ class Rope:
     magnitude: float = 1.0
     long_frequencies: tuple[float, ...] = ()
     long_after: int = 0
+    axes: tuple[int, ...] = field(default=(), kw_only=True, repr=False)
 
     def __post_init__(self) -> None:
         for name in ("frequencies", "long_frequencies"):
@@ -44,6 +48,9 @@ class Rope:
             raise InputError(f"pairing must be 'adjacent' or 'halves', not {self.pairing!r}")
         if self.long_frequencies and len(self.long_frequencies) != len(self.frequencies):
             raise InputError("RoPE needs as many long frequencies as short ones")
+        object.__setattr__(self, "axes", tuple(whole("an axis", n, 0, 2) for n in self.axes))
+        if self.axes and len(self.axes) != len(self.frequencies):
+            raise InputError("RoPE needs as many axes as frequencies")
 
     @property
     def width(self) -> int:

@@ -1,6 +1,6 @@
 """The nodes of a graph. Each holds one row of `width` floats for each token."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal, TypeVar, dataclass_transform
 
@@ -19,7 +19,8 @@ def node(cls: type[T]) -> type[T]:
     """Values are compared by identity, so hashing one never walks the graph.
 
     Their numbers and descriptions identify a saved session's cache. So a setting that most graphs
-    do without is None in those, and is left out of `describe`.
+    do without is None in those, and is left out of `describe`. One that only images feel has
+    `repr=False`.
     """
     return dataclass(frozen=True, eq=False, repr=False)(cls)
 
@@ -88,6 +89,25 @@ class After(Value):
 
     def describe(self) -> tuple[str, str]:
         return "after", f"token {self.token}"
+
+
+@node
+class Given(Value):
+    """The input; but for a token that comes with a row, such as an image's, that from `start`."""
+
+    start: int
+
+    def describe(self) -> tuple[str, str]:
+        return "with_images", f"from column {self.start}" if self.start else ""
+
+
+@node
+class Merge(Value):
+    """The rows of each run of tokens, side by side. So it has fewer rows than its input."""
+
+    @property
+    def remembered(self) -> tuple[Value, ...]:
+        return self.inputs
 
 
 @node
@@ -167,6 +187,11 @@ class Linear(Weighted):
         bias = " + bias" if self.bias else ""
         share = f", {self.chosen} of {self.weight.shape[0]}" if self.chosen else ""
         return "linear", f"{self.weight.name} {self.weight.type.name}{bias}{share}"
+
+
+@node
+class Shortlist(Linear):
+    """A product with only some of the weight's rows, which a reply chooses as it goes."""
 
 
 @node
@@ -255,6 +280,7 @@ class Attend(Value):
     causal: bool = True
     sinks: Tensor | None = None
     source: "Attend | None" = None
+    both_ways: bool = field(default=False, repr=False)  # an image's tokens see its later ones too
     mixes_tokens: ClassVar[bool] = True
 
     @property
@@ -303,6 +329,11 @@ class Attend(Value):
         parts += [f"{name} {number:g}" for name, number in settings.items() if number]
         parts += ["not causal"] * (not self.causal) + [sinks.name for sinks in self.vectors]
         return "reattend" if self.source else "attend", ", ".join(parts)
+
+
+@node
+class Store(Attend):
+    """It only fills the cache, for another program to attend to."""
 
 
 @node
@@ -519,15 +550,15 @@ class Custom(Value):
         return "custom", f"{'C' if self.address else 'numpy'}, from {self.origin}"
 
 
-def ordered(outputs: Iterable[Value]) -> list[Value]:
-    """Every value that the outputs need, each after those that it needs."""
+def ordered(outputs: Iterable[Value], known: Container[Value] = ()) -> list[Value]:
+    """Every value that the outputs need and that is not known, each after those that it needs."""
     order: dict[Value, None] = {}
     stack = [(value, False) for value in reversed(list(outputs))]
     while stack:
         value, ready = stack.pop()
         if ready:
             order[value] = None
-        elif value not in order:
+        elif value not in order and value not in known:
             stack.append((value, True))
             stack.extend((source, False) for source in reversed(value.needs))
     return list(order)

@@ -21,10 +21,14 @@ D = TypeVar("D")
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """A Hugging Face model: its folder, and the contents of its config.json."""
+    """A Hugging Face model: its folder, and the contents of its config.json.
+
+    `shapes` are its tensors', by name. There are none when a config is tried before the download.
+    """
 
     folder: Path
     config: Mapping[str, Any]
+    shapes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
 
     @overload
     def get(self, key: str, kind: type[T]) -> T: ...
@@ -149,13 +153,26 @@ class Part:
 Target = str | Part | list[Part] | tuple[Part, ...] | None
 
 
-def layer_names(names: Mapping[str, Target], stack: str = "model.layers") -> dict[str, Target]:
+def layer_names(
+    names: Mapping[str, Target], stack: str = "model.layers", *, to: str = "blk.{layer}"
+) -> dict[str, Target]:
     """Whole names, from those within a layer: `mlp.gate` to `ffn_gate_inp`, say."""
     return {
-        f"{stack}.{{layer}}.{name}": f"blk.{{layer}}.{target}"
+        f"{stack}.{{layer}}.{name}": f"{to}.{target}"
         if isinstance(target, str)
-        else [replace(part, name=f"blk.{{layer}}.{part.name}") for part in Part.listed(target)]
+        else [replace(part, name=f"{to}.{part.name}") for part in Part.listed(target)]
         for name, target in names.items()
+    }
+
+
+def siglip_names(prefix: str) -> dict[str, Target]:
+    """The names of a SigLIP tower, which several families have, under a prefix."""
+    block = {"layer_norm1": "ln1", "layer_norm2": "ln2", "mlp.fc1": "ffn_up", "mlp.fc2": "ffn_down"}
+    block |= {f"self_attn.{role}_proj": f"attn_{role}" for role in ("q", "k", "v", "out")}
+    return layer_names(block, f"{prefix}.encoder.layers", to="v.blk.{layer}") | {
+        f"{prefix}.embeddings.patch_embedding": "v.patch_embd",
+        f"{prefix}.embeddings.position_embedding": "v.position_embd",
+        f"{prefix}.post_layernorm": "v.post_ln",
     }
 
 

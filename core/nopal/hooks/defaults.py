@@ -78,6 +78,7 @@ def feed_forward(x: Value, layer: Layer) -> Value:
 def embed(model: Scope) -> Value:
     c = model.config
     x = _scaled(ops.embed(model.tensor("embedding", (c.vocab, c.hidden))), c.scale_embedding)
+    x = x if c.encoder else ops.with_images(x)
     return x if c.streams == 1 else ops.repeat(x, c.streams)
 
 

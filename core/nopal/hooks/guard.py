@@ -17,7 +17,8 @@ Observer = Callable[[str, str, Any], None]  # told the plugin, the hook and the 
 
 _OFFERED = {hook: list(inspect.signature(getattr(specs, hook)).parameters) for hook in RESULTS}
 _UNWRAPPABLE = ("architecture", "claims", "tensor_names", "fused_weights", "dialect")
-_OPTIONAL = ("convert", "adapter_layout", "reranker")  # there is no default, so nobody need answer
+# These have no default, so nobody need answer.
+_OPTIONAL = ("convert", "convert_tower", "adapter_layout", "reranker", "draft_head", "tower")
 
 
 def guarded(name: str, plugin: object, observer: Observer | None = None) -> SimpleNamespace:
@@ -111,7 +112,7 @@ def _guard(
 
     def accept(result: Any, args: tuple[Any, ...]) -> Any:
         scope = args[-1] if args else None  # the graph hooks end with their layer or model
-        check_result(hook, result, None if hook == "convert" else getattr(scope, "config", None))
+        check_result(hook, result, None if "convert" in hook else getattr(scope, "config", None))
         if observer is not None:
             observer(name, hook, result)
         return result

@@ -11,6 +11,7 @@ from nopal.files import ModelFile
 from nopal.hooks import defaults, registry, specs
 from nopal.hooks.guard import guarded
 from nopal.hooks.registry import Plugin
+from nopal.hooks.towers import Tower, Vision
 from nopal.text import Dialect, ThoughtSyntax, Tokenizer
 
 
@@ -60,6 +61,14 @@ class Hooks:
                     warnings.warn(str(error), NopalWarning, stacklevel=2)
         usual = ThoughtSyntax()
         return found + [Dialect(thoughts=usual)] * usual.shown_by(template, tokenizer)
+
+    def tower(self, vision: Vision, model: ModelFile) -> Tower | None:
+        """The answer of this model's plugins, or else of any other, the bundled ones last."""
+        found: Tower | None = self.call("tower", vision=vision, model=model)
+        for plugin in sorted(registry.installed(), key=lambda plugin: plugin.bundled):
+            if plugin.tower and not plugin.error and plugin not in self._lineage:
+                found = found or plugin.tower(vision, model)
+        return found
 
     def merged(self, hook: str, **arguments: Any) -> Mapping[str, Any]:
         answers = reversed(self.call(hook, **arguments))

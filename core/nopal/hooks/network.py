@@ -1,16 +1,18 @@
 """Ask the hooks for a model's whole graph."""
 
+import warnings
 from collections.abc import Mapping, Set
 from dataclasses import dataclass, field, replace
 
-from nopal.errors import ModelError
+from nopal.errors import ModelError, NopalWarning
 from nopal.files import ModelFile
 from nopal.graph import values
 from nopal.graph.config import Config
 from nopal.graph.values import Value
+from nopal.hooks.drafting import Drafting, build_drafting
 from nopal.hooks.heads import POOLINGS, RANK, Head, Pooled, Reranker
 from nopal.hooks.manager import Hooks
-from nopal.hooks.scopes import Build, Layer, Scope, Stage
+from nopal.hooks.scopes import Build, Scope, Stage
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,14 @@ class Network:
     pooling: str | None = None
     head: Head | None = None
     reranker: Reranker | None = None
+    draft_head: Drafting | None = None
+
+    @property
+    def graph(self) -> list[Value]:
+        """Every value that the engine may be asked for."""
+        head = self.draft_head
+        drafting = [head.logits, head.state, *head.stores.values()] if head else []
+        return values.ordered([self.logits, *self.stages.values(), *drafting])
 
     @property
     def encoder(self) -> bool:
@@ -46,26 +56,24 @@ class Network:
         return value.inputs[0] if value.inputs else value
 
 
-def build_network(file: ModelFile, hooks: Hooks) -> Network:
-    """Build and check the graph. No weight matrix is read."""
-    config: Config = hooks.call("load_config", file=file)
-    names = hooks.merged("tensor_names")
-    fused = hooks.merged("fused_weights", config=config, file=file)
-    build = Build(file, config, names, fused, hooks.call, hooks.origins)
-    model = Scope(build)
+def build_network(file: ModelFile, hooks: Hooks, head: ModelFile | None = None) -> Network:
+    """Build and check the graph, with any draft head that `head` holds. No matrix is read."""
+    model = _scope(file, hooks)
+    build, config = model._build, model.config
     x = model._answer("embed", model=model)
     for index in range(config.layers):
-        layer = Layer(build, index)
-        x = layer._answer("block", x=x, layer=layer)
+        x = model.layer(index).block(x)
     logits = model._answer("logits", x=x, model=model)
     network = _with_head(Network(config, logits, build.stages), model, hooks)
     build.apply_scales(logits)
-    _check_all_used(build, hooks)
+    check_all_used(build, hooks)
     for value in values.ordered([logits]):
         if isinstance(value, values.Attend) and not (value.causal or config.encoder):
             raise ModelError("attention with causal=False needs a Config with encoder=True")
         if isinstance(value, values.After) and not config.encoder:
             raise ModelError("the op after needs a Config with encoder=True")
+        if isinstance(value, values.Merge):
+            raise ModelError("only an image tower may use the op merge")
         if (
             isinstance(value, values.Embed)
             and not value.inputs
@@ -76,7 +84,35 @@ def build_network(file: ModelFile, hooks: Hooks) -> Network:
                 f"vocabulary has {config.vocab} tokens"
             )
     used = {name: rows for name, rows in build.used.items() if name not in build.ignored}
-    return replace(network, used=used)
+    network = replace(network, used=used)
+    if head is None or config.encoder or network.reranker:
+        return network
+    return replace(network, draft_head=_draft_head(network, model, hooks, head))
+
+
+def _scope(file: ModelFile, hooks: Hooks) -> Scope:
+    config: Config = hooks.call("load_config", file=file)
+    fused = hooks.merged("fused_weights", config=config, file=file)
+    return Scope(
+        Build(file, config, hooks.merged("tensor_names"), fused, hooks.call, hooks.origins)
+    )
+
+
+def _draft_head(network: Network, model: Scope, hooks: Hooks, file: ModelFile) -> Drafting | None:
+    try:
+        head = _scope(file, hooks)
+    except ModelError:  # the file is of another family, so it may be a model that drafts
+        return None
+    try:
+        drafting = build_drafting(network.logits, network.hidden, model, head)
+    except ModelError as error:
+        if file is not model.file:
+            raise ModelError(f"{file.path} is no draft head for this model: {error}") from error
+        warnings.warn(f"the model's draft head is not used: {error}", NopalWarning, stacklevel=2)
+        return None
+    if drafting:
+        head._build.apply_scales(drafting.logits, drafting.state, *drafting.stores.values())
+    return drafting
 
 
 def _with_head(network: Network, model: Scope, hooks: Hooks) -> Network:
@@ -92,7 +128,7 @@ def _with_head(network: Network, model: Scope, hooks: Hooks) -> Network:
     return replace(network, pooling=dict(enumerate(POOLINGS, 1)).get(number), head=head)
 
 
-def _check_all_used(build: Build, hooks: Hooks) -> None:
+def check_all_used(build: Build, hooks: Hooks) -> None:
     unused = []
     for name, tensor in build.file.tensors.items():
         reached = 0

@@ -28,6 +28,7 @@ class Plugin:
     error: str = ""
     claims: Callable[[ModelFile], object] | None = field(default=None, compare=False)  # guarded
     dialect: Callable[[str, Any], Any] | None = field(default=None, compare=False)  # likewise
+    tower: Callable[[Any, ModelFile], Any] | None = field(default=None, compare=False)
 
     @property
     def bundled(self) -> bool:
@@ -164,10 +165,8 @@ def _examine(plugin: Plugin, group: str) -> Plugin:
         raise PluginError(f"plugin {plugin.name!r} needs the hook 'architecture'")
     if identity.name != plugin.name:  # messages give the name that the plugin gives itself
         hooks = guarded(identity.name, plugin.module)
-    claims, dialect = getattr(hooks, "claims", None), getattr(hooks, "dialect", None)
-    return replace(
-        plugin, name=identity.name, architecture=identity, claims=claims, dialect=dialect
-    )
+    asked: dict[str, Any] = {n: getattr(hooks, n, None) for n in ("claims", "dialect", "tower")}
+    return replace(plugin, name=identity.name, architecture=identity, **asked)
 
 
 def _settle_names(plugins: list[Plugin]) -> list[Plugin]:

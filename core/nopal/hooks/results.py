@@ -8,8 +8,10 @@ from nopal.graph.config import Config
 from nopal.graph.rope import Rope
 from nopal.graph.values import Value
 from nopal.hooks.conversion import Conversion
+from nopal.hooks.drafting import DraftHead
 from nopal.hooks.heads import Reranker
 from nopal.hooks.specs import Architecture
+from nopal.hooks.towers import Tower
 from nopal.text import ChatTemplate, Dialect, Tokenizer
 
 Test = Callable[[Any], bool]
@@ -59,10 +61,12 @@ RESULTS: dict[str, tuple[str, Test]] = {
     **dict.fromkeys(("attention", "feed_forward", "embed", "block", "logits"), _is(Value)),
     "embedding_head": _is(Value),
     "reranker": _is(Reranker),
+    "draft_head": _is(DraftHead),
+    "tower": _is(Tower),
     "tokenizer": _is(Tokenizer),
     "chat_template": _is(ChatTemplate),
     "dialect": _is(Dialect),
-    **dict.fromkeys(("convert", "adapter_layout"), _is(Conversion)),
+    **dict.fromkeys(("convert", "convert_tower", "adapter_layout"), _is(Conversion)),
 }
 
 

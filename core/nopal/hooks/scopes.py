@@ -33,14 +33,18 @@ class Build:
     stages: dict[Stage, Value] = field(default_factory=dict)
     shared: dict[Any, Value] = field(default_factory=dict)
 
-    def apply_scales(self, output: Value) -> None:
+    def holds(self, tensor: Tensor) -> bool:
+        own = self.file.tensors.get(tensor.name)
+        return own is not None and own._shard is tensor._shard
+
+    def apply_scales(self, *outputs: Value) -> None:
         """Give each matrix the `.scale` that lies beside it, unless a hook has asked for that.
 
         Only the finished graph shows which those are, and nothing has read its values yet.
         """
         asked, tensors = set(self.used), self.file.tensors
-        for value in values.ordered([output]):
-            if not isinstance(value, values.Weighted):
+        for value in values.ordered(outputs):
+            if not isinstance(value, values.Weighted) or not self.holds(value.weight):
                 continue
             stem = value.weight.name.removesuffix(".weight")
             scales = tensors.get(f"{stem}.scale")
@@ -70,6 +74,10 @@ class Scope:
         self.file = build.file
         self.config = build.config if index is None else build.config.for_layer(index)
         self.shared = build.shared
+
+    def layer(self, index: int) -> "Layer":
+        """The layer of that number, which may lie past those that the model runs."""
+        return Layer(self._build, index)
 
     def has(self, role: str, part: str = "weight") -> bool:
         return self._locate(role, part)[0] in self.file.tensors
@@ -214,6 +222,7 @@ class Layer(Scope):
             "window": c.window,
             "softcap": c.cap_scores,
             "blocks": blocks,
+            "images_both_ways": c.images_both_ways,
         }
         return ops.attend(q, k, v, c.head_size, causal=not c.encoder, sinks=sinks, **settings)
 
@@ -254,6 +263,9 @@ class Layer(Scope):
         q, k, v = self._build.call("project_qkv", x=x, layer=self)
         self._build.stages |= {(self.index, "q"): q, (self.index, "k"): k, (self.index, "v"): v}
         return q, k, v
+
+    def block(self, x: Value) -> Value:
+        return self._answer("block", x=x, layer=self)
 
     def attention(self, x: Value) -> Value:
         self._build.stages[self.index, "attention_input"] = x

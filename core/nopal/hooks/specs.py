@@ -20,8 +20,10 @@ if TYPE_CHECKING:
     from nopal.graph.rope import Rope
     from nopal.graph.values import Value
     from nopal.hooks.conversion import Checkpoint, Conversion
+    from nopal.hooks.drafting import DraftHead
     from nopal.hooks.heads import Reranker
     from nopal.hooks.scopes import Layer, Scope
+    from nopal.hooks.towers import Tower, Vision
     from nopal.text import ChatTemplate, Dialect, Tokenizer
 
 API_VERSION = 1
@@ -135,6 +137,25 @@ def reranker(x: Value, model: Scope) -> Reranker | None:
 
 
 @_first
+def draft_head(x: Value, head: Scope, model: Scope) -> DraftHead | None:
+    """The network that guesses the token after this one, or None if `head` holds none.
+
+    x is the model's final hidden state at the token before. `head` is the head's file, which may
+    be the model's own.
+    """
+    raise NotImplementedError
+
+
+@_first
+def tower(vision: Vision, model: ModelFile) -> Tower | None:
+    """How the file of `vision`, an mmproj, turns images into rows, or None if it is not ours.
+
+    Every installed architecture is asked, since a tower often serves another family's model.
+    """
+    raise NotImplementedError
+
+
+@_first
 def tokenizer(file: ModelFile) -> Tokenizer:
     """The tokenizer. The default is built from the file's vocabulary."""
     raise NotImplementedError
@@ -159,6 +180,12 @@ def dialect(template: str, tokenizer: Tokenizer) -> Dialect | None:
 @_first
 def convert(checkpoint: Checkpoint) -> Conversion | None:
     """How a Hugging Face checkpoint becomes a GGUF, or None if it is not this architecture's."""
+    raise NotImplementedError
+
+
+@_first
+def convert_tower(checkpoint: Checkpoint) -> Conversion | None:
+    """How a checkpoint's image tower becomes an mmproj, or None if it has none that is ours."""
     raise NotImplementedError
 
 

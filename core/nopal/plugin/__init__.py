@@ -6,13 +6,16 @@ from nopal.graph import ops
 from nopal.graph.config import Config
 from nopal.graph.rope import Rope
 from nopal.graph.values import Value
+from nopal.hooks.drafting import DraftHead
 from nopal.hooks.heads import Reranker
 from nopal.hooks.scopes import Layer, Scope
 from nopal.hooks.specs import Architecture, hookimpl
+from nopal.hooks.towers import Tile, Tower, Vision
 
 __all__ = [
     "Architecture",
     "Config",
+    "DraftHead",
     "Layer",
     "ModelError",
     "ModelFile",
@@ -20,7 +23,10 @@ __all__ = [
     "Rope",
     "Scope",
     "Tensor",
+    "Tile",
+    "Tower",
     "Value",
+    "Vision",
     "get_include",
     "hookimpl",
     "ops",

@@ -1,19 +1,22 @@
 """What a model shares with its sessions, and with the same model under other adapters."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from nopal.adapters import read_adapter
 from nopal.checks import real
 from nopal.engine import Engine
 from nopal.engine.lora import Lora
+from nopal.engine.price import StepCost
 from nopal.errors import InputError, ModelError
 from nopal.files import ModelFile
 from nopal.graph import values
 from nopal.hooks.manager import Hooks
 from nopal.runtime.drafts import Drafter
+from nopal.runtime.guessers import DraftModel, Guesser, Head
+from nopal.runtime.identity import Identity
 from nopal.runtime.prompts import Prompter
-from nopal.runtime.saved import Identity
+from nopal.runtime.vision import Sight
 
 
 @dataclass(eq=False, kw_only=True)
@@ -23,15 +26,24 @@ class Foundation:
     hooks: Hooks
     engine: Engine
     prompter: Prompter
+    sight: Sight
     drafts: bool
     draft_engine: Engine | None
+    draft_tokens: int | None
+    guess_cost: StepCost = field(default_factory=StepCost)
 
     def drafter(self) -> Drafter | None:
-        return Drafter(self.prompter.vocab, self.draft_engine) if self.drafts else None
+        guesser: Guesser | None = None
+        if self.draft_engine:
+            guesser = DraftModel(self.draft_engine, self.prompter.vocab, self.guess_cost)
+        elif self.engine.guess:
+            guesser = Head(self.engine, self.engine.guess, self.prompter.vocab, self.guess_cost)
+        return Drafter(guesser, self.draft_tokens) if self.drafts else None
 
     @property
     def engines(self) -> list[Engine]:
-        return [self.engine, *filter(None, [self.draft_engine])]
+        tower = self.sight.loaded.engine if self.sight.loaded else None
+        return [self.engine, *filter(None, [self.draft_engine, tower])]
 
     def close(self) -> None:
         self.engine.close()

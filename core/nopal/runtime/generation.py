@@ -5,6 +5,7 @@ from dataclasses import asdict, replace
 from itertools import groupby
 from typing import Any
 
+from nopal.engine.spans import Span
 from nopal.errors import ContextError
 from nopal.runtime.plans import ReplyPlan
 from nopal.runtime.prompts import Prompter
@@ -38,9 +39,10 @@ class Generation:
         settings: ReplySettings,
         *,
         dropped: int = 0,
+        spans: Sequence[Span] = (),
         on_end: Callable[[str, list[int]], None] = lambda text, tokens: None,
     ) -> None:
-        self.settings = settings
+        self.settings, self.spans = settings, spans
         self.sampler = Sampler(settings, prompt)
         self.work = Work()  # for its request to fill in
         self._prompter, self._plan = prompter, plan
@@ -48,7 +50,7 @@ class Generation:
         self._bound = plan.forced or plan.text is not None  # to a call, or to a format
         stops = () if self._bound else settings.stop
         self._stop_tokens = prompter.control_tokens(stops)
-        self._ends = prompter.template.end_tokens | self._stop_tokens
+        self.ends = prompter.template.end_tokens | self._stop_tokens
         self._transcript = Transcript(
             prompter.tokenizer,
             stops,
@@ -123,7 +125,7 @@ class Generation:
         if len(tokens) >= self._limit:
             return self.finish("length")
         token, self._rewound = self.sampler.sample(logits), False
-        if token not in self._ends:
+        if token not in self.ends:
             start, section = reader.length, reader.section
             reader.push(token)
             if section is Section.THOUGHT or reader.section is Section.THOUGHT:
@@ -144,7 +146,7 @@ class Generation:
                 return self.take(logits)
             if len(self.sampler.ids) < self._prompter.context:
                 self.ids = list(self.sampler.ids)
-        elif token in self._ends:
+        elif token in self.ends:
             if token in self._stop_tokens:
                 self._transcript.stop = self._prompter.tokenizer.token(token)
             return self.finish("stop")

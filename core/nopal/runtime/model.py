@@ -25,6 +25,7 @@ from nopal.runtime.reply import Reply
 from nopal.runtime.request import Request
 from nopal.runtime.reranking import Ranking
 from nopal.runtime.session import Session
+from nopal.runtime.vision import PromptImages
 from nopal.sampling.options import MAX_TOP_LOGPROBS, cache_options
 from nopal.text import Tokenizer
 
@@ -39,7 +40,7 @@ class Model(Replier):
     """
 
     def __init__(self, base: Foundation, recipe: Callable[[], "Model"]) -> None:
-        super().__init__(base.prompter)
+        super().__init__(base.prompter, base.sight)
         self._base = base
         self._engine = base.engine
         self._recipe = recipe
@@ -127,13 +128,16 @@ class Model(Replier):
         continue_final_message: bool = False,
     ) -> list[int]:
         """The prompt that `chat` would use, which ends ready for the reply."""
-        return self._prompter.chat_tokens(
+        images = PromptImages(self._sight, self.tokenizer)
+        ids = self._prompter.chat_tokens(
             messages,
+            images=images,
             tools=tools,
             think=think,
             template_options=template_options,
             continue_final_message=continue_final_message,
         )
+        return images.resolve(ids)[0]
 
     def score(
         self,

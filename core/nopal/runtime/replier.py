@@ -14,6 +14,7 @@ from nopal.runtime.prompts import SYSTEM_ROLES, Message, Prompter, RecentReplies
 from nopal.runtime.reply import Reply
 from nopal.runtime.request import Request
 from nopal.runtime.stream import Stream
+from nopal.runtime.vision import PromptImages, Sight
 from nopal.sampling.options import Options, ReplySettings
 from nopal.text.style import Style
 
@@ -36,8 +37,10 @@ class GenerateOptions(Options, total=False):
 
 
 class Replier(ABC):
-    def __init__(self, prompter: Prompter, memory: RecentReplies | None = None) -> None:
-        self._prompter = prompter
+    def __init__(
+        self, prompter: Prompter, sight: Sight, memory: RecentReplies | None = None
+    ) -> None:
+        self._prompter, self._sight = prompter, sight
         self._memory = memory
 
     @abstractmethod
@@ -71,7 +74,8 @@ class Replier(ABC):
         writing = {name: options.pop(name, None) for name in _WRITING}
         settings = ReplySettings.check(options, prompter.vocab, prompter.defaults)
         template, style = prompter.template, Style.check(**writing)
-        place, begun = template._begun(messages, style)
+        writing["images"] = images = PromptImages(self._sight, prompter.tokenizer)
+        place, begun = template._begun(messages, style, images)
         text = text_plan(prompter, settings, begun)
         plan, tools = chat_plan(prompter, text, given, choice, parallel)
         writing["replies"] = memory.replies if memory else None
@@ -80,6 +84,7 @@ class Replier(ABC):
             ids, dropped = _fitted(prompter, messages, tools, writing, room, settings.max_tokens)
         else:
             ids, dropped = prompter.chat_prompt(messages, tools, **writing), 0
+        ids, spans = images.resolve(ids)
         if not ids:
             raise InputError("the chat template wrote an empty prompt for these messages")
         thoughts = template._thoughts_for(style)
@@ -90,7 +95,9 @@ class Replier(ABC):
                 memory.add(text, list(tokens))
 
         plan = replace(plan, thoughts=thoughts, place=place, new_message=not style.continuing)
-        generation = Generation(prompter, ids, plan, settings, dropped=dropped, on_end=on_end)
+        generation = Generation(
+            prompter, ids, plan, settings, dropped=dropped, spans=spans, on_end=on_end
+        )
         generation.work.first_token_seconds = perf_counter() - started
         return generation
 

@@ -6,6 +6,7 @@ from time import perf_counter
 
 from nopal.engine.job import Job, State
 from nopal.engine.layout import PAGE
+from nopal.engine.native import ffi
 from nopal.engine.price import Price
 from nopal.engine.scheduler import Scheduler
 from nopal.engine.sequence import Scope, Sequence
@@ -40,6 +41,9 @@ class Request(Job):
         self.samples_itself = bool(settings.logits_processor) or generation.constrained
         if not self.samples_itself:
             self.sampler = generation.sampler.in_step
+        if self.sampler and settings.logprobs is None:
+            self._ends = ffi.new("int32_t[]", list(generation.ends))
+            self.until = ffi.new("np_until *", {"ends": self._ends, "end_count": len(self._ends)})
         self._drafter = None if settings.logits_processor else drafter
         self._followed: list[int] | None = None
         self._unsampled: tuple[Floats, list[int]] | None = None  # rows and drafts, for the caller
@@ -66,7 +70,15 @@ class Request(Job):
         if self._drafter is None or not self._rows:
             return []
         most = min(self.generation.room - 1, self.sequence.draft_room)
-        return self._drafter.guess(self.sequence, most, price) if most > 0 else []
+        return self._drafter.guess(self.sequence, self.generation.sampler, most, price)
+
+    def steps(self) -> int:
+        if not (self.until and self._rows):
+            return 1
+        if self._drafter:
+            self.until.text, self.until.repeat = self._drafter.lookup.watch()
+        unread = UNREAD_PIECES - len(self.pieces or ())
+        return min(self.generation.room, self.sequence.draft_room + 1, unread)
 
     def take(self, segment: Segment, seconds: float) -> State:
         work = self.generation.work
@@ -80,11 +92,14 @@ class Request(Job):
         if not self._rows:
             work.cached_tokens = max(0, self._prompt_tokens - self._evaluated)
             work.first_token_seconds += perf_counter() - self._started
+        self.decoding = True
+        if self._drafter:
+            self._drafter.observe(segment)
         if self.samples_itself:
-            self._unsampled = segment.rows()[0].copy(), self.sequence.drafts
+            self._unsampled = segment.rows().copy(), self.sequence.drafts
             return State.PAUSED
         self.generation.sampler.drawn = segment.drawn
-        self._sample(segment.rows()[0], self.sequence.drafts)
+        self._sample(segment.rows(), self.sequence.drafts)
         return self.resume() or State.RUNNING
 
     def resume(self) -> State | None:
@@ -126,17 +141,20 @@ class Request(Job):
         self.first_wanted = len(ids) - 1
         if ids is self._followed:
             return sequence.extend(ids[len(sequence.tokens) :])
-        sequence.become(ids, self.first_wanted)
+        sequence.become(ids, self.first_wanted, self.generation.spans)
         self._followed = ids
         if self._drafter:
             self._drafter.restart()
 
     def _sample(self, rows: Floats, drafts: list[int]) -> None:
-        """Take rows until the token chosen is not the one that was guessed."""
-        generation, accepted = self.generation, 0
+        """Take rows until the token chosen is not the one that was guessed.
+
+        After several steps in a row, there is one row of logits, and none is needed.
+        """
+        generation, accepted, guessed = self.generation, 0, len(rows) > 1
         while True:
             length = len(generation.ids)
-            generation.take(rows[accepted])
+            generation.take(rows[accepted * guessed])
             generation.work.decode_steps, self._rows = self._rows, self._rows + 1
             self._collect()
             if accepted == len(drafts) or generation.done or generation.ids is not self._followed:
@@ -145,7 +163,7 @@ class Request(Job):
                 break
             accepted += 1
         self._accepted = accepted
-        if drafts and self._drafter:
+        if guessed and self._drafter:
             generation.work.drafted_tokens += len(drafts)
             generation.work.accepted_tokens += accepted
             self._drafter.learn(accepted)

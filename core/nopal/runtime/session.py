@@ -26,7 +26,7 @@ class Session(Replier):
         self._scheduler = base.engine.scheduler
         self._sequence = base.engine.sequence(lora)
         self._replies = RecentReplies(2 * base.prompter.context)
-        super().__init__(base.prompter, self._replies)
+        super().__init__(base.prompter, base.sight, self._replies)
 
     @property
     def tokens(self) -> list[int]:
@@ -49,8 +49,7 @@ class Session(Replier):
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the tokens and their cache to a file, for `Model.load_session`."""
         self._check_open()
-        base = self._base
-        saved.save(path, base.engine, base.identity, self._sequence, self._replies.replies)
+        saved.save(path, self._base, self._sequence, self._replies.replies)
 
     def reset(self) -> None:
         """Forget everything."""
@@ -74,8 +73,7 @@ class Session(Replier):
         raise InputError("a session cannot be pickled or copied; save it, or pickle its model")
 
     def _load(self, path: object) -> None:
-        base = self._base
-        self._replies.replies = saved.load(path, base.engine, base.identity, self._sequence)
+        self._replies.replies = saved.load(path, self._base, self._sequence)
 
     def _empty(self, error: NopalError) -> None:
         planner = self._scheduler.planner

@@ -60,7 +60,7 @@ class Sampler:
         fields = {"top_p": s.top_p, "min_p": s.min_p, "temperature": s.temperature}
         randoms = [self._random.random() for _ in range(2 * _AHEAD)]
         self._c = ffi.new("np_sampler *", fields | {"k": min(k, 1 << 30), "random": randoms})
-        self._used = 0
+        self._used, self._kernels = 0, kernel_sets()[chosen_isa()]
         # With this, a step draws the tokens of the reply's rows, which are then set as `drawn`.
         self.in_step = self._c if k <= lib.NP_CANDIDATES and not self._adjusts else ffi.NULL
         self.drawn: list[int] = []
@@ -81,6 +81,15 @@ class Sampler:
             self.constraint.accept(token)
         return token
 
+    def foresee(self, logits: Logits, ahead: int) -> int:
+        """What would be drawn from these logits, that many tokens after the next one."""
+        if self._c.k > lib.NP_CANDIDATES:
+            return int(logits.argmax())
+        self._c.next = self._used + ahead
+        token = int(lib.np_draw(self._kernels, self._c, floats(logits), len(logits)))
+        self._c.next = self._used
+        return token
+
     def rewind(self, length: int, added: Sequence[int]) -> None:
         """Forget the tokens past this length, and go on from `added`."""
         if self._counted:
@@ -93,7 +102,7 @@ class Sampler:
         if (count := min(self._c.k, len(logits))) > lib.NP_CANDIDATES:
             return self._draw_many(logits, count)
         logits = np.ascontiguousarray(logits, np.float32)
-        return int(lib.np_draw(kernel_sets()[chosen_isa()], self._c, floats(logits), len(logits)))
+        return int(lib.np_draw(self._kernels, self._c, floats(logits), len(logits)))
 
     def _adjust(self, logits: Logits) -> Logits:
         s = self._settings

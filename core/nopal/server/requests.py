@@ -155,9 +155,7 @@ class Chat(Generating):
                 raise Failure(400, f"messages[{index}] has no content", param=place)
             for number, url in _images(message.get("content")):
                 if not isinstance(url, str) or url[:5].lower() != "data:":
-                    advice = (
-                        " with an image_url that is not a data: URL; the server fetches nothing"
-                    )
+                    advice = " with an image that is not a data: URL; the server fetches nothing"
                     raise unsupported(f"{place}[{number}]", advice)
         return messages
 
@@ -236,8 +234,8 @@ def image_part(url: str) -> Json:
 
 def _images(content: Any) -> Iterator[tuple[int, Any]]:
     for number, part in enumerate(content if isinstance(content, list) else ()):
-        if isinstance(part, dict) and part.get("type") == "image_url":
-            image = part.get("image_url")
+        if isinstance(part, dict) and part.get("type") in ("image", "image_url"):
+            image = part.get(part["type"])
             yield number, image.get("url") if isinstance(image, dict) else image
 
 

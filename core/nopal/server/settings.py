@@ -17,7 +17,7 @@ class Settings:
     truncate: bool = False  # likewise
     sessions: int = 16
     queue: int = 64
-    max_body: int = 8 << 20
+    max_body: int = 32 << 20
     client_timeout: float = 60.0
     beat_seconds: float = 5.0
     log: Callable[[str], None] = lambda line: None  # it must never block

@@ -13,6 +13,7 @@ from typing import Any
 import nopal
 from nopal.engine.placement import room
 from nopal.server import cards
+from nopal.sources import companions
 
 HEADROOM, SPARE = 1.15, 256 << 20  # a factor and some bytes on a model's weights, for its caches
 PATIENCE = 60.0  # the seconds that a load waits for another model to stop answering
@@ -41,6 +42,13 @@ class Slot:
     @cached_property
     def thinks(self) -> bool:
         return cards.thinks(self.path, self.options)
+
+    @property
+    def sees(self) -> bool:
+        """Whether it has a tower, or a template for images and a source that may have one."""
+        path, template = self.path.absolute(), self.card.metadata.get("tokenizer.chat_template")
+        here = self.options.get("mmproj") or companions.local(path, companions.TOWER)
+        return bool(here) or (companions.has_source(path) and "image" in str(template))
 
     @property
     def context(self) -> int:

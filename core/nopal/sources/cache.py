@@ -19,8 +19,8 @@ from nopal.errors import ModelError
 from nopal.imports import importing
 
 LAYOUT = "v1"
-CONVERTER = 2  # raise it when the same source should convert to something else
-_OURS = re.compile(r"entry\.json|\w+-[0-9a-f]{16}\.gguf|\.nopal-.*")  # in a name's folder
+CONVERTER = 3  # raise it when the same source should convert to something else
+_OURS = re.compile(r"entry\.json|(mmproj-)?\w+-[0-9a-f]{16}\.gguf|\.nopal-.*")  # in a name's folder
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ def remember(name: str, files: Sequence[Path]) -> None:
     listed = [file.name if file.parent == place else str(file) for file in files]
     with atomic.writing(place / "entry.json", replace=True) as record:
         record.write(json.dumps({"name": name, "files": listed}, indent=1).encode())
-    for old in set(place.glob("*.gguf")) - set(files):
+    for old in set(place.glob("*.gguf")) - {*files, _tower_of(files[0])}:
         with suppress(OSError):
             old.unlink()
 
@@ -73,6 +73,28 @@ def converted(name: str, folder: Path, type: str, progress: Progress | None) -> 
     if lookup(name) != Entry(name, [path]):
         remember(name, [path])
     return path
+
+
+def source_of(model: Path) -> str | None:
+    """The folder or the hub name that one of the cache's conversions was made from."""
+    entry = _read(model.parent / "entry.json") if model.parent.parent == root() else None
+    return entry.name if entry and model in entry.files else None
+
+
+def is_conversion_of(model: Path, folder: Path) -> bool:
+    with suppress(ModelError):
+        return model.stem.endswith(_fingerprint(folder))
+    return False
+
+
+def converted_tower(model: Path, folder: Path, progress: Progress | None) -> Path | None:
+    with importing:
+        from nopal.convert.tower import convert_tower
+
+    with suppress(atomic.AlreadyExistsError):  # another process did it while we waited
+        if not convert_tower(folder, _tower_of(model), progress=progress):
+            return None
+    return _tower_of(model)
 
 
 def holds(name: str) -> bool:
@@ -108,6 +130,10 @@ def receipt(repo: str, file: Path) -> Path:
     stat = file.stat()
     facts = [file.resolve().name, stat.st_size, stat.st_mtime_ns]
     return _receipts(repo) / _digest(json.dumps(facts).encode())
+
+
+def _tower_of(model: Path) -> Path:
+    return model.with_name(f"mmproj-{model.name}")
 
 
 def _receipts(repo: str) -> Path:

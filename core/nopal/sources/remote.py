@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from nopal.convert.folder import (
+    PREPROCESSORS,
     SETTINGS,
     TEMPLATES,
     TYPES,
@@ -17,7 +18,7 @@ from nopal.convert.folder import (
 )
 from nopal.errors import ModelError
 from nopal.imports import importing
-from nopal.sources import cache, choice, hub
+from nopal.sources import cache, choice, companions, hub
 from nopal.sources.hub import Snapshot
 from nopal.sources.names import Name
 
@@ -32,7 +33,11 @@ def fetch_model(name: Name, progress: Progress | None, *, refresh: bool) -> Path
     def fetch(snapshot: Snapshot) -> list[Path] | Path:
         if _is_converted(name, snapshot):
             return _checkpoint(snapshot, progress, None)
-        return [snapshot.fetch(file, progress) for file in choice.choose(name, snapshot.files)]
+        files = choice.choose(name, snapshot.files)
+        paths = [snapshot.fetch(file, progress) for file in files]
+        if head := companions.choose(snapshot.files, files[0], companions.HEAD):
+            snapshot.fetch(head, progress)
+        return paths
 
     found = fetch(hub.latest(name)) if refresh else _online_or_cached(name, fetch)
     if isinstance(found, Path):
@@ -43,6 +48,21 @@ def fetch_model(name: Name, progress: Progress | None, *, refresh: bool) -> Path
 
 def fetch_checkpoint(name: Name, progress: Progress | None, arch: object) -> Path:
     return _online_or_cached(name, lambda snapshot: _checkpoint(snapshot, progress, arch))
+
+
+def fetch_tower(name: Name, model: str, progress: Progress | None) -> Path | None:
+    """The mmproj that goes with one of the repo's files."""
+    snapshot = hub.latest(name)
+    file = companions.choose(snapshot.files, model, companions.TOWER)
+    return snapshot.fetch(file, progress) if file else None
+
+
+def convert_tower(name: Name, model: Path, progress: Progress | None) -> Path | None:
+    """From the commit that the model was converted from, if that is still here."""
+    for snapshot in hub.cached(name):
+        if cache.is_conversion_of(model, snapshot.folder):
+            return cache.converted_tower(model, snapshot.folder, progress)
+    return cache.converted_tower(model, fetch_checkpoint(name, progress, None), progress)
 
 
 def fetch_adapter(name: Name, progress: Progress | None) -> Path:
@@ -102,7 +122,7 @@ def _checkpoint(snapshot: Snapshot, progress: Progress | None, arch: object) -> 
         converter_for(snapshot.folder, arch)
     except ModelError as error:
         raise ModelError(str(error).replace(str(snapshot.folder), snapshot.repo)) from error
-    for file in SETTINGS:
+    for file in (*SETTINGS, *PREPROCESSORS):
         if file in files:
             snapshot.fetch(file, progress if file == "tokenizer.json" else None)
     templates = [file for file in files if re.fullmatch(rf"{TEMPLATES}/[^/]+\.jinja", file)]

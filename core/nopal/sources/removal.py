@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from nopal.errors import ModelError
-from nopal.sources import cache, hub
+from nopal.sources import cache, companions, hub
 from nopal.sources.names import Name, identify, parse
 
 
@@ -46,7 +46,12 @@ def removable(model: str) -> Name | Path:
 def remove(source: Name | Path) -> Removal:
     entry = cache.lookup(str(source))
     freed = cache.forget(str(source))
-    users = {file.resolve(): other.name for other in cache.entries() for file in other.files}
+    users: dict[Path, str] = {}
+    for other in cache.entries():
+        beside = (
+            companions.local(other.files[0], kind) for kind in (companions.TOWER, companions.HEAD)
+        )
+        users |= {file.resolve(): other.name for file in (*other.files, *filter(None, beside))}
     if isinstance(source, Name):
         freed += hub.delete_downloads(source.repo, keep=users)
     kept = {

@@ -12,7 +12,7 @@ from nopal.files import ModelFile
 from nopal.text import marks
 from nopal.text.dialect import Dialect
 from nopal.text.file_format import FileFormat
-from nopal.text.messages import Message, Tool, read_messages, read_tools
+from nopal.text.messages import IMAGE, Images, Message, Tool, read_messages, read_tools
 from nopal.text.style import Style
 from nopal.text.thoughts import Place, ThoughtSyntax
 from nopal.text.tokenizer import (
@@ -114,6 +114,7 @@ class ChatTemplate:
         think: bool | None = None,
         template_options: Mapping[str, Any] | None = None,
         continue_final_message: bool | None = False,
+        images: Images | None = None,
     ) -> list[int]:
         """The prompt, ready for the reply.
 
@@ -121,7 +122,12 @@ class ChatTemplate:
         Those ids are used again, so that the prompt starts with what the cache holds.
         """
         style = Style.check(think, template_options, continue_final_message)
-        turns, offered = read_messages(messages), read_tools(tools)
+        turns, offered = read_messages(messages, images), read_tools(tools)
+        if images and images.parts and isinstance(self._format, FileFormat):
+            own = copy.copy(self._format)
+            own.image_marker = images.marker
+            self = copy.copy(self)
+            self._format = own
         if style.continuing:
             _check_last(turns)
         if self._limit is not None and len(turns) > self._limit + COUNTED_EXCESS:
@@ -136,10 +142,13 @@ class ChatTemplate:
         parts = self._prompt(turns, offered, style)
         check_length("the prompt", sum(len(p) if isinstance(p, str) else 1 for p in parts))
         spliced = self._spliced(parts, turns, offered, replies, style) if replies else None
-        for part in parts:
+        whole = spliced or [*parts]
+        if images and images.parts:
+            whole = self._with_images(whole, turns, images)
+        for part in whole:
             if isinstance(part, str):
                 checked_text("the prompt", part)
-        ids = self._tokenizer._ids(spliced or parts, chat=True, limit=self._limit)
+        ids = self._tokenizer._ids(whole, chat=True, limit=self._limit)
         return self._tokenizer._with_bos(ids, self._bos)
 
     # These five are shared with the runtime.
@@ -172,11 +181,11 @@ class ChatTemplate:
         """The syntax of thoughts, if they are to be kept apart."""
         return self.dialect.thoughts or (ThoughtSyntax() if style.think else None)
 
-    def _begun(self, messages: Any, style: Style) -> tuple[Place | None, str]:
+    def _begun(self, messages: Any, style: Style, images: Images) -> tuple[Place | None, str]:
         """Where a message that is continued leaves the model, and its answer so far."""
         if not style.continuing:
             return None, ""
-        last, thoughts = _check_last(read_messages(messages)), self._thoughts_for(style)
+        last, thoughts = _check_last(read_messages(messages, images)), self._thoughts_for(style)
         answer = thoughts._begun(last)[1] if thoughts else last.content
         return ("thought", "") if answer is None else ("answer", answer)
 
@@ -288,6 +297,23 @@ class ChatTemplate:
             spliced.append(part)
             as_text.append(part)
         return spliced if _without_whitespace(as_text) == _without_whitespace(plain) else None
+
+    def _with_images(
+        self, parts: Sequence[Part | list[int]], turns: Sequence[Message], images: Images
+    ) -> list[Part | list[int]]:
+        missing = {number for turn in turns for number in IMAGE.findall(turn.content)}
+        found: list[Any] = []
+        for part in parts:
+            for place, piece in enumerate(IMAGE.split(part) if isinstance(part, str) else [part]):
+                if place % 2 == 0:
+                    found.append(piece)
+                    continue
+                missing.discard(piece)
+                for each in images.parts[int(str(piece))]:
+                    found += self._tokenizer._split(each) if isinstance(each, str) else [each]
+        if missing:
+            raise InputError("the chat template leaves out a message that has an image")
+        return [*_joined(found)]
 
     def _generated(self, text: str, replies: Mapping[str, Sequence[int]]) -> list[int]:
         """The reply's ids without its end token, or none if a stop string cut its text short."""

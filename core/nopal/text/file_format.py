@@ -3,8 +3,10 @@
 import copy
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from itertools import pairwise
+from operator import add
 from typing import TYPE_CHECKING, Any
 
 from nopal.errors import InputError, ModelError, NopalError, PluginError
@@ -12,7 +14,7 @@ from nopal.files import ModelFile
 from nopal.text import marks
 from nopal.text.building import building
 from nopal.text.dialect import Dialect
-from nopal.text.messages import Message, Tool
+from nopal.text.messages import IMAGE, Message, Tool, image_slot
 from nopal.text.parameters import flattened
 from nopal.text.tokenizer import MAX_PROMPT_CHARS, Marker, Tokenizer, checked_text
 from nopal.text.turns import one_call_a_turn, one_system_turn, system_as_user, taking_turns
@@ -31,6 +33,10 @@ _BREAK = "\ud800"  # inside a control token's spelling, keeps it text
 _TRACER = "\ud802"
 
 _SHOWS_CALLS = r"tool_calls\b|\bmessages?(\[[^]]*:[^]]*\])?\s*\|\s*tojson"
+
+# Some templates of models that see, such as SmolVLM's, take no content that is a plain string.
+_LOOPS_OVER_PARTS = r"for \w+ in \w+(\.content|\[.content.\])\s*-?%"
+_TESTS_TYPE = r"\bis\s+(not\s+)?(string|iterable|sequence|mapping)"
 
 _TURNS = [Message("user", "One"), Message("assistant", "Two"), Message("user", "Three")]
 _SYSTEM = [Message("system", "Zero"), _TURNS[0]]
@@ -78,6 +84,7 @@ class FileFormat:
         self.tool_source = second if isinstance(second, str) and second.strip() else self.source
         self.text = "\n".join(dict.fromkeys((self.source, self.tool_source)))
         self.dialect = Dialect()
+        self.image_marker = ""
         self._compiled: dict[str, Template] = {}
         self._sampled: list[Sample] | None = None
 
@@ -179,6 +186,18 @@ class FileFormat:
         return [part.replace(_BREAK, "") if isinstance(part, str) else part for part in parts]
 
     def _render(self, messages: Sequence[Message], tools: Sequence[Tool], options: Options) -> str:
+        """The template places the images. If it cannot, they stay where they are in the text."""
+        numbers = [n for m in messages for n in IMAGE.findall(m.content) if self.image_marker]
+        if numbers:
+            with suppress(InputError, ModelError):
+                first, *rest = self._fill(messages, tools, options, True).split(self.image_marker)
+                if len(rest) == len(numbers):
+                    return first + "".join(map(add, map(image_slot, numbers), rest))
+        return self._fill(messages, tools, options, False)
+
+    def _fill(
+        self, messages: Sequence[Message], tools: Sequence[Tool], options: Options, in_parts: bool
+    ) -> str:
         with_tools = tools or any(message.tool_calls for message in messages)
         source = self.tool_source if with_tools else self.source
         turns, listed = [self._as_dict(message, source) for message in messages], list(tools)
@@ -191,6 +210,12 @@ class FileFormat:
                 raise PluginError(
                     f"hook 'dialect': reshape from {name} failed: {error!r}"
                 ) from error
+        only_parts = bool(re.search(_LOOPS_OVER_PARTS, source)) and not re.search(
+            _TESTS_TYPE, source
+        )
+        for turn in turns:
+            if only_parts or (in_parts and IMAGE.search(str(turn["content"]))):
+                turn["content"] = _in_parts(turn["content"], in_parts)
         variables = {
             "documents": None,
             "bos_token": self._spelling(self._tokenizer.bos_id),
@@ -250,8 +275,21 @@ class FileFormat:
         return "".join(self._broken(r) if isinstance(r, str) else self._spelling(r) for r in runs)
 
     def _broken(self, text: str) -> str:
+        if marker := self.image_marker:  # which the vocabulary may not type as a control token
+            text = text.replace(marker, marker[0] + _BREAK + marker[1:])
         cuts = [0, *(start + 1 for start in self._tokenizer._controls.starts(text)), len(text)]
         return _BREAK.join(text[start:stop] for start, stop in pairwise(cuts))
+
+
+def _in_parts(content: Any, images: bool) -> Any:
+    """A message's content as a list, with a part for each image if the template is to see them."""
+    if not isinstance(content, str):
+        return content
+    pieces = IMAGE.split(content) if images else [content]
+    parts = (
+        {"type": "image"} if n % 2 else {"type": "text", "text": p} for n, p in enumerate(pieces)
+    )
+    return [part for part in parts if part.get("text") != "" or len(pieces) == 1]
 
 
 def _flattened(tool: Tool) -> Tool:

@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 from nopal.errors import InputError
 from nopal.text.tokenizer import check_length, checked_text
@@ -15,6 +15,9 @@ ROLES = ("system", "developer", "user", "assistant", "tool")
 _REASONING = ("reasoning_content", "reasoning", "thinking")
 # Where other APIs put what is not text. Any other unknown key is only a client's note.
 _MEDIA = re.compile(r"(input_)?(image|audio|video|file|document|attachment)(s|_url|_data)?")
+
+# Stands for an image in a message's text. No input can forge it: lone surrogates are refused.
+IMAGE = re.compile("\ud804([0-9]{1,3})\ud804")
 
 Tool = dict[str, Any]  # {"type": "function", "function": {"name": ..., ...}}
 
@@ -38,7 +41,30 @@ class Message:
     reasoning: str = ""
 
 
-def read_messages(messages: Any) -> list[Message]:
+class Images(Protocol):
+    """What takes a conversation's images. `parts` has the text and the ids that each becomes."""
+
+    marker: str  # what a template writes for one
+    parts: list[list[str | list[int]]]
+
+    def add(self, where: str, source: object) -> int: ...
+
+
+class UnreadImages:
+    """For checking a conversation before there is a model."""
+
+    def __init__(self) -> None:
+        self.marker, self.parts = "", list[list[str | list[int]]]()
+
+    def add(self, where: str, source: object) -> int:
+        return 0
+
+
+def image_slot(number: int | str) -> str:
+    return f"\ud804{number}\ud804"
+
+
+def read_messages(messages: Any, images: Images | None = None) -> list[Message]:
     if not _list("messages", messages):
         raise InputError("messages is empty; give at least one")
     if len(messages) > MAX_MESSAGES:
@@ -46,7 +72,7 @@ def read_messages(messages: Any) -> list[Message]:
     found, chars = [], 0
     unanswered: list[str] = []
     for index, given in enumerate(messages):
-        message = _message(index, given, unanswered)
+        message = _message(index, given, unanswered, images)
         chars += len(message.content) + len(message.name) + len(message.tool_call_id)
         chars += len(message.reasoning)
         chars += sum(len(c.name + c.id + to_json(c.arguments)) for c in message.tool_calls)
@@ -94,7 +120,7 @@ def plain_json(where: str, value: Any) -> Any:
     raise InputError(f"{where} is nested more than {MAX_JSON_DEPTH} deep, the limit")
 
 
-def _message(index: int, message: Any, unanswered: list[str]) -> Message:
+def _message(index: int, message: Any, unanswered: list[str], images: Images | None) -> Message:
     """`unanswered` holds the ids of the last calls, last first, for results that name none."""
     where = f"messages[{index}]"
     role = _dict(where, message).get("role")
@@ -104,7 +130,7 @@ def _message(index: int, message: Any, unanswered: list[str]) -> Message:
         raise InputError(f"{where}.function_call is not supported; use tool_calls")
     for field, value in message.items():
         if isinstance(field, str) and _MEDIA.fullmatch(field) and not _is_empty(value):
-            raise InputError(f"{where} has {field!r}, but the model takes only text")
+            raise InputError(f"{where} has {field!r}; give text and images as parts of content")
     calls = tuple(
         _call(f"{where}.tool_calls[{n}]", call, f"call_{index}_{n}")
         for n, call in enumerate(_list(f"{where}.tool_calls", message.get("tool_calls") or ()))
@@ -126,7 +152,7 @@ def _message(index: int, message: Any, unanswered: list[str]) -> Message:
         unanswered[:] = [call.id for call in reversed(calls)]
     return Message(
         "system" if role == "developer" else role,
-        _content(f"{where}.content", refusal if content is None else content),
+        _content(f"{where}.content", refusal if content is None else content, images),
         calls,
         answers,
         checked_text(f"{where}.name", message.get("name") or ""),
@@ -138,16 +164,36 @@ def _is_empty(value: Any) -> bool:
     return value is None or (isinstance(value, str | bytes | list | tuple | dict) and not value)
 
 
-def _content(where: str, content: Any) -> str:
+def _content(where: str, content: Any, images: Images | None) -> str:
     if not isinstance(content, list | tuple):
         return "" if content is None else checked_text(where, content)
-    texts = []
+    pieces, gap = [], ""
     for index, part in enumerate(content):
-        if (kind := _dict(f"{where}[{index}]", part).get("type")) not in ("text", "refusal"):
-            raise InputError(f"{where}[{index}] has the type {kind!r:.80}; only text is supported")
-        texts.append(checked_text(f"{where}[{index}].{kind}", part.get(kind)))
-    check_length(where, sum(map(len, texts)))
-    return "\n\n".join(filter(None, texts))
+        at = f"{where}[{index}]"
+        if (kind := _dict(at, part).get("type")) in ("image", "image_url") and images:
+            pieces.append(image_slot(images.add(at, _image(at, part))))
+            gap = ""
+        elif kind not in ("text", "refusal"):
+            known = "text and images are" if images else "text is"
+            raise InputError(f"{at} has the type {kind!r:.80}; only {known} supported")
+        elif text := checked_text(f"{at}.{kind}", part.get(kind)):
+            pieces += gap, text
+            gap = "\n\n"
+    check_length(where, sum(map(len, pieces)))
+    return "".join(pieces)
+
+
+def _image(where: str, part: Mapping[str, Any]) -> object:
+    """A string in OpenAI's part is never a path, since such parts are often passed on unread."""
+    source = part.get(part["type"])
+    source = source.get("url") if isinstance(source, Mapping) else source
+    text = source if isinstance(source, str) else "data:"
+    if text[:5].lower() != "data:" and (part["type"] == "image_url" or "://" in text[:10]):
+        raise InputError(
+            f"{where} is not a data: URL, and Nopal fetches nothing. In Python, a file is "
+            '{"type": "image", "image": path}'
+        )
+    return source
 
 
 def _call(where: str, call: Any, default_id: str) -> ToolCall:

@@ -1,4 +1,4 @@
-"""A model's speed on random tokens, one at a time and with no speculation or prefix cache."""
+"""A model's speed on random tokens, one at a time, and then what speculation gains on text."""
 
 import random
 from collections import defaultdict
@@ -13,13 +13,14 @@ from nopal.engine.bandwidth import read_rate
 from nopal.engine.lora import Lora
 from nopal.engine.lowering import Fused
 from nopal.engine.reading import SIZES
-from nopal.errors import ContextError, InputError
+from nopal.errors import ContextError, InputError, ModelError
 from nopal.hooks.manager import hooks_for
 from nopal.hooks.network import build_network
 from nopal.runtime.base import read_lora
-from nopal.runtime.loading import open_file
+from nopal.runtime.loading import load, open_file
 
 STEP_SIZES = (2, 4, 8)
+_OPEN_TEXT = "Explain to a child why the sea is salty."
 _ENGINE_OPTIONS = ("threads", "context", "kv_type", "long_rope")
 
 
@@ -62,11 +63,27 @@ def measure(
         ]
     finally:
         engine.close()
+    report["speculation"] = _speculation(path, options, 4 * decode)
     # Last, and with the model closed, so that its buffer is in nobody's peak.
     report["read_gb_per_second"] = read_rate(engine.threads) / 1e9
     for run in runs:
         run["share_of_read_rate"] = run["decode_gb_per_second"] / report["read_gb_per_second"]
     return report | {"runs": runs}
+
+
+def _speculation(path: Path, options: Mapping[str, Any], tokens: int) -> dict[str, Any] | None:
+    if options.get("draft", "auto") is None:
+        return None
+    with load(path, **options) as model:
+        for engine in model._base.engines:
+            engine.weights.finish()
+        try:
+            prompt = model.chat_tokens([{"role": "user", "content": _OPEN_TEXT}])
+            stats = model.generate(prompt, max_tokens=tokens, temperature=0).stats
+        except (ModelError, InputError):  # it has no chat format, or too short a context
+            return None
+    names = ("generated_tokens", "drafted_tokens", "accepted_tokens", "decode_rate")
+    return {name: getattr(stats, name) for name in names}
 
 
 def _step_costs(engine: Engine, lora: Lora | None, token: int) -> dict[int, float]:

@@ -10,10 +10,21 @@ import numpy as np
 from nopal.plugin import Architecture, Config, Layer, ModelFile, Rope, Value, hookimpl, ops
 from nopal_gemma_family import fourth
 from nopal_gemma_family.aliases import ALIASES
+from nopal_gemma_family.assistant import draft_head
 from nopal_gemma_family.chat import chat_template, dialect
 from nopal_gemma_family.checkpoints import adapter_layout, convert
+from nopal_gemma_family.tower_checkpoints import convert_tower
+from nopal_gemma_family.towers import tower
 
-__all__ = ["adapter_layout", "chat_template", "convert", "dialect"]
+__all__ = [
+    "adapter_layout",
+    "chat_template",
+    "convert",
+    "convert_tower",
+    "dialect",
+    "draft_head",
+    "tower",
+]
 
 QKV = tuple[Value, Value, Value]
 LAYERS_OF_27B = {"gemma2": 46, "gemma3": 62}
@@ -21,7 +32,7 @@ LAYERS_OF_27B = {"gemma2": 46, "gemma3": 62}
 
 @hookimpl
 def architecture() -> Architecture:
-    return Architecture("gemma", "Gemma 2, 3 and 4, text only", aliases=ALIASES)
+    return Architecture("gemma", "Gemma 2, 3 and 4", aliases=ALIASES)
 
 
 @hookimpl
@@ -40,7 +51,12 @@ def load_config(file: ModelFile) -> Config:
     short = file.get("{arch}.attention.key_length_swa", int, c.head_size)
     # No key says that the 27B models scale their scores by another size than the head's.
     size = c.hidden / c.heads if c.layers == LAYERS_OF_27B.get(file.architecture) else c.head_size
-    scale = 1.0 if file.architecture == "gemma4" else size**-0.5
+    scale = 1.0 if file.architecture in fourth.NAMES else size**-0.5
+    # No key says so: Gemma 4 sees an image both ways in its windows, but for the small models.
+    small, third = "per_layer_token_embd.weight" in file.tensors, file.architecture == "gemma3"
+    both_ways = [
+        third or (bool(local) and not second and not small) for local in pattern[: c.layers]
+    ]
     return Config.from_file(
         file,
         gate_function="gelu_tanh",
@@ -51,6 +67,7 @@ def load_config(file: ModelFile) -> Config:
         per_layer={
             "window": [window if local else 0 for local in pattern[: c.layers]],
             "head_size": [short if local else c.head_size for local in pattern[: c.layers]],
+            "images_both_ways": both_ways,
         },
     )
 
@@ -85,7 +102,7 @@ def project_qkv(layer: Layer) -> Generator[None, QKV, QKV]:
 
 @hookimpl
 def attention(x: Value, layer: Layer) -> Value | None:
-    return fourth.attention(x, layer) if layer.file.architecture == "gemma4" else None
+    return fourth.attention(x, layer) if layer.file.architecture in fourth.NAMES else None
 
 
 @hookimpl

@@ -1,4 +1,4 @@
-"""Converting Hugging Face checkpoints of Gemma 2, 3 and 4. Only the language model is kept."""
+"""Converting Hugging Face checkpoints of Gemma 2, 3 and 4."""
 
 from typing import Any
 
@@ -7,6 +7,8 @@ from nopal.plugin.convert import Checkpoint, Conversion, layer_names
 from nopal_gemma_family import fourth_checkpoints
 
 NAMES = {
+    "pre_projection": "nextn.pre_projection",
+    "post_projection": "nextn.post_projection",
     "model.embed_tokens_per_layer": "per_layer_token_embd",
     "model.per_layer_model_projection": "per_layer_model_proj",
     "model.per_layer_projection_norm": "per_layer_proj_norm",
@@ -58,7 +60,7 @@ DEFAULTS: dict[str, dict[str, Any]] = {
 
 @hookimpl
 def convert(checkpoint: Checkpoint) -> Conversion | None:
-    architecture = checkpoint.model_type.removesuffix("_text")
+    architecture = checkpoint.model_type.removesuffix("_text").removesuffix("_assistant")
     if architecture not in DEFAULTS:
         return None
     if architecture == "gemma3" and checkpoint.config.get("use_bidirectional_attention") is True:

@@ -3,18 +3,22 @@
 from nopal.plugin import Layer, ModelError, Value, ops
 
 BLOCK = "blk.{layer}."
+NAMES = ("gemma4", "gemma4-assistant")
 
 
 def attention(x: Value, layer: Layer) -> Value:
     c, size = layer.config, layer.config.head_size
-    cache = ("gemma cache", c.window)  # the last one that a layer with this window wrote
-    if layer.index >= c.layers - layer.file.get("{arch}.attention.shared_kv_layers", int, 0):
+    cache = ("gemma cache", bool(c.window))  # the last one that a layer of this kind wrote
+    assists = layer.file.architecture == "gemma4-assistant"  # from one place past the cache
+    if assists or layer.index >= c.layers - layer.file.get(
+        "{arch}.attention.shared_kv_layers", int, 0
+    ):
         if cache not in layer.shared:
             raise ModelError(f"shared_kv_layers leaves layer {layer.index} no cache to read")
         for role in ("k", "v", "k_norm"):  # some files keep them
             layer.ignore(role)
         q = layer.norm(layer.linear(x, "q", c.heads * size), "q_norm", size)
-        mixed = ops.reattend(layer.rotate(q), layer.shared[cache])
+        mixed = ops.reattend(ops.rope(q, layer.rope, size, shift=int(assists)), layer.shared[cache])
         return layer.linear(mixed, "attn_output", c.hidden)
     if layer.has("k") and not layer.has("v"):  # one projection makes both
         q, v = layer.linear(x, "q", c.heads * size), layer.linear(x, "k", c.kv_heads * size)

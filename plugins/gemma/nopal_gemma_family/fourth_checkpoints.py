@@ -34,8 +34,12 @@ def conversion(
         keys["expert_count"] = checkpoint.get("num_experts", int)
         keys["expert_used_count"] = checkpoint.get("top_k_experts", int)
         keys["expert_feed_forward_length"] = checkpoint.get("moe_intermediate_size", int)
+    if assists := checkpoint.model_type == "gemma4_assistant":
+        keys["attention.shared_kv_layers"] = keys["nextn_predict_layers"] = len(windowed)
+        keys["embedding_length_out"] = checkpoint.get("backbone_hidden_size", int)
     return Conversion(
-        "gemma4",
+        "gemma4-assistant" if assists else "gemma4",
+        ignored=["masked_embedding.*"],  # an assistant's own shortlist
         names=names,
         metadata=metadata | {f"{{arch}}.{key}": value for key, value in keys.items()},
         vectors={"rope_freqs.weight": full.rope_divisors(size)},

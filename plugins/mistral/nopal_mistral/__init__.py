@@ -6,8 +6,9 @@ Mixtral has experts, and `mistral3` files sharpen attention as the position grow
 from nopal.plugin import Architecture, Layer, ModelError, ModelFile, Value, hookimpl, ops
 from nopal_mistral.chat import chat_template, dialect
 from nopal_mistral.checkpoints import adapter_layout, convert
+from nopal_mistral.pixtral import convert_tower, tower
 
-__all__ = ["adapter_layout", "chat_template", "convert", "dialect"]
+__all__ = ["adapter_layout", "chat_template", "convert", "convert_tower", "dialect", "tower"]
 
 
 @hookimpl

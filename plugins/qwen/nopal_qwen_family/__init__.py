@@ -7,11 +7,24 @@ from nopal_qwen_family import hybrid
 from nopal_qwen_family.aliases import ALIASES
 from nopal_qwen_family.chat import chat_template, dialect
 from nopal_qwen_family.checkpoints import adapter_layout, convert
+from nopal_qwen_family.head import draft_head
+from nopal_qwen_family.vision import rope, tower
+from nopal_qwen_family.vision_checkpoints import convert_tower
 
-__all__ = ["adapter_layout", "chat_template", "convert", "dialect"]
+__all__ = [
+    "adapter_layout",
+    "chat_template",
+    "convert",
+    "convert_tower",
+    "dialect",
+    "draft_head",
+    "rope",
+    "tower",
+]
 
 QKV = tuple[Value, Value, Value]
 HYBRIDS = ("qwen3next", "qwen35", "qwen35moe")
+POST_NORM = "blk.{layer}.post_attention_norm"
 
 
 @hookimpl
@@ -21,12 +34,12 @@ def architecture() -> Architecture:
 
 @hookimpl
 def claims(file: ModelFile) -> bool:
-    return file.architecture in ("qwen2", "qwen3", "qwen3moe", *HYBRIDS)
+    return file.architecture in ("qwen2", "qwen3", "qwen3moe", "qwen3vl", "qwen3vlmoe", *HYBRIDS)
 
 
 @hookimpl
 def load_config(file: ModelFile) -> Config:
-    # The last layers may be for predicting further tokens, which plain decoding does not do.
+    # The last layers may be a draft head.
     extra = file.get("{arch}.nextn_predict_layers", int, 0)
     sizes = {"layers": file.get("{arch}.block_count", int) - max(extra, 0)}
     if f"{file.architecture}.feed_forward_length" not in file.metadata:
@@ -73,7 +86,7 @@ def feed_forward(x: Value, layer: Layer) -> Value | None:
     else:
         weights = ops.take(ops.softmax(scores), chosen)
     routed = layer.experts(x, chosen, weights)
-    if layer.file.architecture == "qwen3moe":
+    if layer.file.architecture in ("qwen3moe", "qwen3vlmoe"):
         return routed
     share = ops.activate(layer.linear(x, "shared_router", 1), "sigmoid")
     return ops.add(routed, ops.mul(layer.shared_expert(x), share))
@@ -81,7 +94,11 @@ def feed_forward(x: Value, layer: Layer) -> Value | None:
 
 @hookimpl
 def block(x: Value, layer: Layer) -> Value | None:
-    if layer.file.architecture not in HYBRIDS:
+    deep = layer.index < layer.file.get("{arch}.n_deepstack_layers", int, 0)
+    if layer.file.architecture not in HYBRIDS and not deep:
         return None
     x = ops.add(x, layer.attention(layer.norm(x, "attn_norm")))
-    return ops.add(x, layer.feed_forward(layer.norm(x, "blk.{layer}.post_attention_norm")))
+    x = ops.add(x, layer.feed_forward(layer.norm(x, "ffn_norm" if deep else POST_NORM)))
+    if deep:  # what the tower had at one of its earlier layers
+        x = ops.add(x, ops.with_images(ops.constant([0] * x.width), layer.index + 1))
+    return x

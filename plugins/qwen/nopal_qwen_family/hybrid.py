@@ -11,6 +11,8 @@ L2_EPS = 1e-6
 
 
 def recurs(layer: Layer) -> bool:
+    if layer.index >= layer.config.layers:  # the draft head
+        return False
     listed = layer.file.get("{arch}.attention.recurrent_layers", np.ndarray, None)
     if listed is None:
         interval = layer.file.get("{arch}.full_attention_interval", int, 4)

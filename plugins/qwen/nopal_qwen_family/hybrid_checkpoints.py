@@ -1,5 +1,7 @@
 """Converting the delta layers of Qwen's hybrids."""
 
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -49,6 +51,21 @@ def names(
             "linear_attn.out_proj": Part("ssm_out", columns=values),
         }
     )
+
+
+def head_names(own: Mapping[str, Target], layer: int) -> dict[str, Target]:
+    """The draft head's, which is the layer after the last. `own` are the model's."""
+    plain = {"input_layernorm": "attn_norm", "self_attn.o_proj": "attn_output"}
+    plain |= {f"self_attn.{role}_proj": f"attn_{role}" for role in "qkv"}
+    plain |= {f"mlp.{role}_proj": f"ffn_{role}" for role in ("gate", "up", "down")}
+    outer = {"fc": "eh_proj", "norm": "shared_head_norm"}
+    outer |= {"pre_fc_norm_embedding": "enorm", "pre_fc_norm_hidden": "hnorm"}
+    return {f"mtp.{name}": f"blk.{layer}.nextn.{target}" for name, target in outer.items()} | {
+        name.replace("model.", "mtp.", 1): [
+            replace(part, name=part.name.replace("{layer}", str(layer))) for part in Part.listed(to)
+        ]
+        for name, to in {**layer_names(plain), **own}.items()
+    }
 
 
 def metadata(

@@ -17,8 +17,8 @@ from nopal.cli import terminal
 from nopal.cli.batch.backlog import Backlog
 from nopal.cli.batch.results import Results
 from nopal.cli.batch.rows import Row, read_rows
-from nopal.cli.options import find_model, lora_option, model_options
-from nopal.cli.progress import counting, progress_bars
+from nopal.cli.options import find_model, lora_option, model_options, with_paths
+from nopal.cli.progress import counting
 
 if TYPE_CHECKING:
     from nopal.server.catalog import Catalog
@@ -56,7 +56,7 @@ def batch(model: str, source: str, output: str, parallel: int, **options: Any) -
     with closing(Backlog(name)) as backlog:
         backlog.add_requests(read_rows(source))
         with closing(Results(output, source)) as results:
-            slot = Slot(name, find_model(model), _found(options))
+            slot = Slot(name, find_model(model), with_paths(options))
             weights = fingerprint(slot.path, slot.options.get("lora"))
             backlog.add_results(results.earlier(), output, weights)
             total, done = backlog.counts()
@@ -78,18 +78,6 @@ def batch(model: str, source: str, output: str, parallel: int, **options: Any) -
     terminal.note(f"{total - failed} answered, {failed} failed")
     if total and failed == total:
         raise click.ClickException(f"every request failed; the last: {result['error']['message']}")
-
-
-def _found(options: dict[str, Any]) -> dict[str, Any]:
-    """The options, with paths for the adapter and the draft model."""
-    from nopal.sources import adapter_path
-
-    if options.get("lora") is not None:
-        with progress_bars() as progress:
-            options["lora"] = adapter_path(options["lora"], progress=progress)
-    if options.get("draft") not in (None, "lookup"):
-        options["draft"] = find_model(options["draft"])
-    return options
 
 
 def _answers(

@@ -57,6 +57,7 @@ def show(fields: Json) -> Work:
         capabilities: list[str] = [card.purpose]
         if card.purpose == "completion":
             capabilities += ["tools", "thinking"] if slot.thinks else ["tools"]
+            capabilities += ["vision"] * slot.sees
         info = {key: value for key, value in card.metadata.items() if "chat_template" not in key}
         info["general.parameter_count"] = card.parameters
         info[f"{card.architecture}.context_length"] = slot.context
