@@ -261,7 +261,7 @@ def test_a_row_that_failed_for_an_option_runs_again(job):
     assert [row["error"] for row in job.run()] == [None]
 
 
-@pytest.mark.parametrize("form", [*SAVED_AS.keys() - {"joined files"}])
+@pytest.mark.parametrize("form", sorted(SAVED_AS.keys() - {"joined files"}))
 @pytest.mark.parametrize("indent", [None, 2])
 def test_an_array_is_taken_as_lines_are(job, form, indent):
     lines = request("a") + request("é", messages=user("x" * 99_000)) + request("b") + "7\n"

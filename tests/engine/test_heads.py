@@ -75,6 +75,9 @@ def gemma(tmp_path_factory):
         text_config=copy.deepcopy(text), backbone_hidden_size=64
     )
     assistant = tiny.randomized(transformers.Gemma4AssistantForCausalLM(config).eval())
+    for key, values in (*model.state_dict().items(), *assistant.state_dict().items()):
+        if "q_norm" in key:  # nothing else scales the scores, and large ones magnify rounding
+            values /= 8
 
     @torch.no_grad()
     def guess(tokens, drafts):

@@ -101,7 +101,7 @@ def test_a_bad_one_is_refused_with_its_cause(source, message):
 def test_too_many_bytes_are_refused_unread(monkeypatch):
     monkeypatch.setattr(images, "MAX_BYTES", 100)
     for source in (encoded(SHOWN), data_url(SHOWN)):
-        with pytest.raises(nopal.InputError, match="larger than .*, the limit"):
+        with pytest.raises(nopal.InputError, match=r"larger than .*, the limit"):
             seen(source)
 
 

@@ -8,6 +8,8 @@ import pytest
 
 import nopal
 import nopal_llama
+from hf_folders import write_folder, write_json
+from nopal.convert.pipeline import convert_folder
 from nopal.testing import tiny_model
 from scripted import chatml_file, user
 
@@ -135,3 +137,12 @@ def test_bad_input_to_embed_and_activations_is_refused(model):
     ]:
         with pytest.raises(nopal.InputError, match=cause):
             call()
+
+
+def test_tokens_that_a_checkpoint_suppresses_come_only_by_the_callers_bias(tmp_path):
+    folder = write_folder(tmp_path / "model")
+    write_json(folder / "generation_config.json", {"suppress_tokens": [*range(1, 352, 2), 9999]})
+    model = nopal.load(convert_folder(folder, tmp_path / "m.gguf").path)
+    tokens = model.generate("the", max_tokens=40, temperature=2, seed=0, logit_bias={0: -99}).tokens
+    assert {token % 2 for token in tokens} == {0}
+    assert model.generate("the", max_tokens=1, logit_bias={7: 99}).tokens == [7]

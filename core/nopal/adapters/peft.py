@@ -33,7 +33,7 @@ _UNSUPPORTED = {
     "target_parameters": "adapted experts",
 }
 # The other ways to start training take the pairs' first value out of the base's weights.
-_KEEPS_BASE = (True, False, None, "gaussian", "eva", "orthogonal", "mica")
+_KEEPS_BASE = (True, False, None, "gaussian", "eva", "orthogonal", "mica", "nora")
 # Trainers fuse and unfuse these, whatever the architecture.
 _FUSED_NAMES = {"model.layers.{layer}.self_attn.qkv_proj": "blk.{layer}.attn_qkv"}
 _FUSED_NAMES |= {"model.layers.{layer}.mlp.gate_up_proj": "blk.{layer}.ffn_up"}

@@ -26,4 +26,10 @@ def sampling_metadata(folder: Path) -> dict[str, Any]:
             keys[key] = kind(value)
     if config.get("do_sample") is False:
         keys["temp"] = 0.0
-    return {f"general.sampling.{key}": value for key, value in keys.items()}
+    forbidden = config.get("suppress_tokens") or []
+    if not isinstance(forbidden, list) or not all(
+        type(t) is int and 0 <= t < 1 << 31 for t in forbidden
+    ):
+        raise ModelError(f"{path}: suppress_tokens should be a list of ids, not {forbidden!r:.60}")
+    metadata = {f"general.sampling.{key}": value for key, value in keys.items()}
+    return metadata | {"tokenizer.ggml.suppress_tokens": forbidden or None}

@@ -33,7 +33,7 @@ class Prompter:
         template: ChatTemplate,
         vocab: int,
         context: int,
-        defaults: Mapping[str, float] | None = None,
+        defaults: Mapping[str, Any] | None = None,
     ) -> None:
         self.tokenizer = tokenizer
         self.template = template
@@ -54,7 +54,7 @@ class Prompter:
             changed.metadata = MappingProxyType({**kept, KEY: check_template(chat_template)})
             template = template._replaced(changed)
         template = template._speaking(hooks.dialects(template._source, tokenizer))
-        return cls(tokenizer, template, vocab, context, file_defaults(file))
+        return cls(tokenizer, template, vocab, context, file_defaults(file, vocab))
 
     def chat_tokens(
         self, messages: Sequence[Message], *, tools: Sequence[Tool] | None = None, **options: Any

@@ -1,6 +1,10 @@
 """The sampling defaults that a model's maker put in its file."""
 
+import math
 import warnings
+from typing import Any
+
+import numpy as np
 
 from nopal.errors import InputError, NopalWarning
 from nopal.files import ModelFile
@@ -9,9 +13,12 @@ from nopal.sampling.options import NUMBERS
 _FOR_MINUS_ONE = {"top_k": 0, "repeat_last_n": NUMBERS["repeat_last_n"].high}
 
 
-def file_defaults(file: ModelFile) -> dict[str, float]:
+def file_defaults(file: ModelFile, vocab: int) -> dict[str, Any]:
     """A value that makes no sense is left out with a warning: the model can run without it."""
-    defaults = {}
+    forbidden = file.get("tokenizer.ggml.suppress_tokens", np.ndarray, ())
+    defaults: dict[str, Any] = {
+        "suppressed": {int(id): -math.inf for id in forbidden if 0 <= id < vocab}
+    }
     for name, number in NUMBERS.items():
         key = f"general.sampling.{number.key}"
         if number.key is None or (value := file.metadata.get(key)) is None:

@@ -108,7 +108,7 @@ class ReplySettings:
             **numbers,
             seed=None if seed in (None, -1) else seed % (1 << 64),
             stop=_stops(get("stop", ())),
-            logit_bias=_biases(get("logit_bias", {}), vocab),
+            logit_bias=get("suppressed", {}) | _biases(get("logit_bias", {}), vocab),
             logits_processor=_processors(get("logits_processor", ())),
             logprobs=_logprobs(get("logprobs", False)),
             response_format=get("response_format"),

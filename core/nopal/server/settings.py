@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-BODIES_AT_ONCE = 8  # all bodies together may take this many times `max_body`
+BODIES_AT_ONCE = 2  # all bodies together may take this many times `max_body`
 
 
 @dataclass(frozen=True, kw_only=True)
