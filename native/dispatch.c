@@ -8,41 +8,38 @@ const np_kernels *np_amx(void);
 #ifdef __x86_64__
 #include <cpuid.h>
 
-/* The builtins also check that the operating system saves the wide registers. */
-static inline bool has_avx2(void) {
-    unsigned a, b, c, d;
-    return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
-           __get_cpuid(1, &a, &b, &c, &d) && (c & bit_F16C);
+/* Bits of CPUID, and of XCR0, which says what registers the operating system saves. */
+static bool has(unsigned leaf, unsigned subleaf, int reg, unsigned bits, unsigned saved) {
+    unsigned found[4], low, high;
+    if (!__get_cpuid(1, &found[0], &found[1], &found[2], &found[3]) || !(found[2] & bit_OSXSAVE)) return false;
+    __asm__("xgetbv" : "=a"(low), "=d"(high) : "c"(0));
+    return (low & saved) == saved && __get_cpuid_count(leaf, subleaf, &found[0], &found[1], &found[2], &found[3]) &&
+           (found[reg] & bits) == bits;
 }
 
-static inline bool has_avxvnni(void) {
+enum { EAX, EBX, ECX, EDX, YMM = 0x6, ZMM = 0xE6, TILES = 0x60000 };
+
+static bool has_avx2(void) { return has(1, 0, ECX, bit_FMA | bit_F16C, YMM) && has(7, 0, EBX, bit_AVX2, YMM); }
+
 #ifdef NP_EMULATE_VNNI
-    return has_avx2();
+#define has_avxvnni has_avx2
+#define has_avx512 has_avx2
+#define has_amx has_avx2
 #else
-    unsigned a, b, c, d;
-    return has_avx2() && __get_cpuid_count(7, 0, &a, &b, &c, &d) && a >= 1 &&
-           __get_cpuid_count(7, 1, &a, &b, &c, &d) && (a >> 4 & 1);
-#endif
-}
+static inline bool has_avxvnni(void) { return has_avx2() && has(7, 1, EAX, 1u << 4, YMM); }
 
 static inline bool has_avx512(void) {
-#ifdef NP_EMULATE_VNNI
-    return has_avx2();
-#else
-    return has_avx2() && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-           __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vnni");
-#endif
+    return has_avx2() && has(7, 0, EBX, bit_AVX512F | bit_AVX512BW | bit_AVX512VL, ZMM) && has(7, 0, ECX, bit_AVX512VNNI, ZMM);
 }
 
-static inline bool has_amx(void) {
-#ifdef NP_EMULATE_VNNI
-    return has_avx2();
-#else
-    unsigned a, b, c, d;
-    if (!has_avx512() || !__get_cpuid_count(7, 0, &a, &b, &c, &d) || (d >> 24 & 3) != 3) return false;
-    __asm__("xgetbv" : "=a"(a), "=d"(d) : "c"(0));
-    return (a >> 17 & 3) == 3;
+static inline bool has_amx(void) { return has_avx512() && has(7, 0, EDX, 3u << 24, TILES); }
 #endif
+
+/* CPUID is slow in a virtual machine, and the packer asks for every panel. */
+bool np_has_avx2(void) {
+    static int answer; /* 1 for yes and -1 for no */
+    if (!__atomic_load_n(&answer, __ATOMIC_RELAXED)) __atomic_store_n(&answer, has_avx2() ? 1 : -1, __ATOMIC_RELAXED);
+    return __atomic_load_n(&answer, __ATOMIC_RELAXED) > 0;
 }
 #endif
 

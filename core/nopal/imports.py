@@ -8,11 +8,12 @@ makes a fork wait for it.
 # A fork runs the newest handler first. logging's takes a lock that many imports need, so it must
 # be older than ours.
 import logging  # noqa: F401
-import os
 import threading
+
+from nopal import host
 
 importing = threading.RLock()
 
-os.register_at_fork(
+host.at_fork(
     before=importing.acquire, after_in_parent=importing.release, after_in_child=importing.release
 )

@@ -2,6 +2,7 @@
 #define LANES 4
 #include "pack/panels.h"
 
+bool np_has_avx2(void);
 void np_pack_avx2(int type, const uint8_t *source, int rows, int columns, uint8_t *panels);
 
 size_t np_row_bytes(int type, int columns) {
@@ -16,7 +17,7 @@ size_t np_panel_bytes(int type, int columns) {
 
 void np_pack(int type, const uint8_t *source, int rows, int columns, uint8_t *panels) {
 #ifdef NP_HAS_pack_avx2
-    if (__builtin_cpu_supports("avx2")) {
+    if (np_has_avx2()) {
         np_pack_avx2(type, source, rows, columns, panels);
         return;
     }

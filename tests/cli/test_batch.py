@@ -1,4 +1,3 @@
-import fcntl
 import json
 import signal
 import subprocess
@@ -11,6 +10,7 @@ import pytest
 from commands import PATIENCE, Terminal, failure, invoke, output, parrot_file
 from nopal.cli import inputs
 from nopal.cli.batch.weights import fingerprint
+from nopal.convert.atomic import appending
 from scripted import user
 
 CHAT = "/v1/chat/completions"
@@ -170,8 +170,7 @@ def test_a_file_that_is_not_this_jobs_output_is_left_alone(job, tmp_path):
     assert "from another model" in failure("batch", other, *job.command[2:])
     job.source.write_text(request("a", messages=user("changed")))
     assert "custom_id 'a' from another request" in failure(*job.command)
-    with job.out.open() as held:
-        fcntl.flock(held, fcntl.LOCK_EX)
+    with appending(job.out):
         assert "another job is writing" in failure(*job.command)
     assert job.out.read_bytes() == before
     theirs = {"id": "batch_req_" + "a" * 32, "custom_id": "a", "error": {"code": "expired"}}

@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 
 import nopal
+from nopal import host
 from nopal.sampling import grammar, matcher
 from nopal.sampling.formats import read_format
 from nopal.sampling.grammar import Grammars
@@ -27,8 +28,9 @@ def tokenizer(tmp_path_factory):
     return nopal.load_tokenizer(tiny_model("llama").write(tmp_path_factory.mktemp("m") / "m.gguf"))
 
 
-@pytest.fixture
-def grammars(tokenizer):
+@pytest.fixture(params=["forked", "spawned"][not host.FORKS :])
+def grammars(tokenizer, request, monkeypatch):
+    monkeypatch.setattr(host, "FORKS", request.param == "forked")
     return Grammars(tokenizer, [tokenizer.eos_id], tokenizer.vocab_size)
 
 
@@ -54,7 +56,7 @@ def alternatives(count):
 WIDE = "(?i)" + r"\pL" * 21_000
 
 
-@linux
+@pytest.mark.skipif(sys.platform == "darwin", reason="it has no limit on memory")
 @pytest.mark.parametrize(
     "shape",
     [
@@ -126,6 +128,13 @@ def test_threads_each_get_a_process(grammars, tokenizer):
     threads = [threading.Thread(target=write, args=(n,)) for n in range(2, 10)]
     [thread.start() for thread in threads], [thread.join() for thread in threads]
     assert found == {n: "a" * n for n in range(1, 10)}
+
+
+def test_one_grammar_follows_another_that_was_dropped_half_way(grammars, tokenizer):
+    for letter in "abc":
+        assert written(made(grammars, type="regex", regex=f"{letter}forced.*"), tokenizer, 1)
+        assert written(made(grammars, type="regex", regex="[x-z]{2}"), tokenizer) == "xx"
+    assert len(getattr(grammars._matchers, "_spare", "1")) == 1
 
 
 def parent_of(constraint):

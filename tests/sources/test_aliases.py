@@ -14,6 +14,19 @@ SEEN = {
     "LiquidAI/LFM2-2.6B-GGUF": "LFM2-2.6B-Q4_K_M LFM2-2.6B-Q4_K_M-hip-optimized",
     "LiquidAI/LFM2-8B-A1B-GGUF": "LFM2-8B-A1B-Q4_K_M LFM2-8B-A1B-Q4_0",
     "LiquidAI/LFM2.5-1.2B-Instruct-GGUF": "LFM2.5-1.2B-Instruct-Q4_K_M LFM2.5-1.2B-Instruct-Q4_0",
+    "LiquidAI/LFM3-1.7B-GGUF": "LFM3-1.7B-Q4_K_M",
+    "ibm-granite/granite-4.0-h-tiny-GGUF": "granite-4.0-h-tiny-Q4_K_M",
+    "unsloth/GLM-4.7-Flash-GGUF": "GLM-4.7-Flash-Q4_K_M GLM-4.7-Flash-Q8_0",
+    "unsloth/Qwen3-Next-80B-A3B-Instruct-GGUF": " ".join(
+        f"Qwen3-Next-80B-A3B-Instruct-{kind}" for kind in ("Q4_K_M", "Q2_K", "UD-IQ1_S")
+    ),
+    "unsloth/Qwen3-VL-4B-Instruct-GGUF": "Qwen3-VL-4B-Instruct-Q4_K_M mmproj-BF16 mmproj-F16",
+    "unsloth/Qwen3.5-0.8B-GGUF": "Qwen3.5-0.8B-Q4_K_M",
+    "unsloth/Qwen3.8-Flash-Next-GGUF": " ".join(
+        [f"UD-Q4_K_XL/Qwen3.8-Flash-Next-UD-Q4_K_XL-0000{n}-of-00004" for n in range(1, 5)]
+        + ["MTP/mtp-Qwen3.8-Flash-Next-Q4_K_M"]
+    ),
+    "unsloth/gemma-3-4b-it-GGUF": "gemma-3-4b-it-Q4_K_M gemma-3-4b-it-Q8_0",
     "bartowski/Llama-3.2-3B-Instruct-GGUF": "Llama-3.2-3B-Instruct-Q4_K_M",
     "ggml-org/gpt-oss-20b-GGUF": "gpt-oss-20b-MXFP4",
     "ggml-org/gpt-oss-120b-GGUF": "gpt-oss-120b-MXFP4",

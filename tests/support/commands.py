@@ -2,7 +2,6 @@
 
 import json
 import os
-import pty
 import select
 import subprocess
 import sys
@@ -70,7 +69,7 @@ class Terminal:
     """`nopal` with a pseudo-terminal as its controlling terminal, so that Ctrl-C is a signal."""
 
     def __init__(self, *arguments, env=None):
-        self.screen, side = pty.openpty()
+        self.screen, side = os.openpty()
         start = (
             "import os, signal; os.login_tty(os.dup(0)); "
             "signal.signal(signal.SIGINT, signal.default_int_handler); "

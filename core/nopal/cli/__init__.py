@@ -10,6 +10,7 @@ from typing import Any
 
 import click
 
+from nopal import host
 from nopal.cli import terminal
 from nopal.errors import NopalError
 
@@ -18,7 +19,7 @@ __all__ = ["main"]
 # Name: where the command is, and its line in `nopal --help`.
 _COMMANDS = {
     "run": ("run.run", "Answer a prompt, or chat on a terminal."),
-    "serve": ("serve.serve", "Serve a model over OpenAI's HTTP API."),
+    "serve": ("serve.serve", "Serve models over HTTP, with a chat page."),
     "batch": ("batch.batch", "Answer a file of requests in OpenAI's Batch format."),
     "embed": ("embed.embed", "Turn texts into vectors."),
     "rerank": ("rerank.rerank", "Sort documents by how well they answer a query."),
@@ -63,11 +64,10 @@ class _Commands(click.Group):
             if sys.stderr.isatty():
                 terminal.note()
             ctx.exit(128 + signal.SIGINT)
-        except BrokenPipeError:
-            _drop_output()
-            ctx.exit(128 + signal.SIGPIPE)
         except (NopalError, OSError, MemoryError) as error:
             _drop_output()
+            if isinstance(error, OSError) and host.is_closed_pipe(error):
+                ctx.exit(141)  # as a shell reports SIGPIPE
             raise click.ClickException(terminal.harmless(str(error) or "out of memory")) from error
         except click.ClickException as error:
             if (message := terminal.harmless(error.format_message())) == error.format_message():

@@ -6,7 +6,6 @@ import click
 
 from nopal.cli import terminal
 from nopal.cli.options import find_model, lora_option, model_options, with_paths
-from nopal.cli.replies import peak_ram
 from nopal.sizes import size_text
 from nopal.tools.measuring import measure
 
@@ -61,9 +60,7 @@ def bench(
     **options: Any,
 ) -> None:
     """Measure MODEL's time to first token, prefill, decode and peak RAM, on random tokens."""
-    report = measure(
-        find_model(model), peak_ram, with_paths(options), lengths, decode, rounds, profile
-    )
+    report = measure(find_model(model), with_paths(options), lengths, decode, rounds, profile)
     (terminal.show_json if as_json else _show)(report)
 
 

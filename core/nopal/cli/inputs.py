@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import select
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
@@ -12,6 +11,7 @@ from typing import Any, BinaryIO
 
 import click
 
+from nopal import host
 from nopal.cli import terminal
 from nopal.errors import InputError
 from nopal.textfile import read_text
@@ -114,7 +114,7 @@ def check_late() -> None:
 
 def _has_data(patience: float) -> bool:
     try:
-        return bool(select.select([sys.stdin], [], [], patience)[0])
+        return host.has_input(sys.stdin.fileno(), patience)
     except (OSError, ValueError):  # it is in memory, with no descriptor
         return True
 

@@ -5,6 +5,7 @@ import sys
 
 import click
 
+from nopal import host
 from nopal.cli import terminal
 
 QUOTES = '"""'
@@ -12,15 +13,8 @@ _OPENING = re.compile(rf"\s*(/system |/set system )?\s*{QUOTES}")
 
 
 def edit_lines() -> None:
-    try:
-        import readline  # which input() then uses
-    except ImportError:
+    if not host.edit_lines():
         terminal.note("Warning: this Python has no readline, so lines cannot be edited or recalled")
-        return
-    if "libedit" not in (readline.__doc__ or ""):
-        # A paste of several lines is one message, and 8-bit text is text under LC_ALL=C too.
-        for setting in ("enable-bracketed-paste on", "convert-meta off", "output-meta on"):
-            readline.parse_and_bind(f"set {setting}")
 
 
 def read_message() -> tuple[str, bool]:

@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-import resource
-import sys
-from contextlib import suppress
 from dataclasses import asdict
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from nopal.cli import terminal
+from nopal.host import peak_ram
 from nopal.sizes import size_text
 
 if TYPE_CHECKING:
@@ -76,16 +73,6 @@ def used(stats: Stats) -> int:
 
 def dropped_line(stats: Stats) -> str:
     return f"the {stats.dropped_messages} oldest messages were left out to fit the context"
-
-
-def peak_ram() -> int:
-    """The most bytes that this process has had in memory."""
-    with suppress(OSError):  # on Linux, getrusage also counts the process that started this one
-        for line in Path("/proc/self/status").read_bytes().splitlines():
-            if line.startswith(b"VmHWM:"):
-                return int(line.split()[1]) * 1024
-    unit = 1 if sys.platform == "darwin" else 1024
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
 
 
 def _rate(rate: float) -> str:

@@ -10,6 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
+from nopal import host
 from nopal.errors import ModelError
 from nopal.imports import importing
 
@@ -25,7 +26,7 @@ def writing(path: Path, *, replace: bool, mode: int = 0o666) -> Iterator[BinaryI
     The drafts that killed writers left in that folder are removed, whatever they were for.
     """
     check_writable(path, replace=replace)
-    stem = f".nopal-{hashlib.sha256(os.fsencode(path.name)).hexdigest()[:16]}"
+    stem = _stem(path.name)
     draft = path.with_name(f"{stem}-{secrets.token_hex(4)}.part")
     try:
         remove_abandoned(path.parent)
@@ -38,7 +39,18 @@ def writing(path: Path, *, replace: bool, mode: int = 0o666) -> Iterator[BinaryI
             check_writable(path, replace=replace)
             draft.replace(path)
     except OSError as error:
-        raise ModelError(f"cannot write {path}: {error.strerror or error}") from error
+        raise ModelError(f"cannot write {path}: {host.cause(error)}") from error
+
+
+@contextmanager
+def appending(path: Path) -> Iterator[None]:
+    """Be the one job that adds to a file, or raise TimeoutError. It may still use `writing`."""
+    with _turn(path.parent, _stem(f"{path.name}/appending"), wait=False):
+        yield
+
+
+def _stem(name: str) -> str:
+    return f".nopal-{hashlib.sha256(os.fsencode(name)).hexdigest()[:16]}"
 
 
 def check_writable(path: Path, *, replace: bool) -> None:
@@ -78,4 +90,5 @@ def _turn(folder: Path, stem: str, *, wait: bool) -> Iterator[None]:
             yield
         finally:
             tidy()
-            lock.unlink(missing_ok=True)
+            with suppress(OSError):  # where an open file must stay, filelock deletes it
+                lock.unlink()

@@ -10,6 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from nopal import host
 from nopal.engine import system
 
 if sys.platform == "linux":
@@ -69,5 +70,4 @@ def _forget() -> None:
     _claims.clear()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget)
+host.at_fork(after_in_child=_forget)

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from nopal import host
 from nopal.engine import memory
 from nopal.engine.native import ffi, lib
 from nopal.engine.placement import is_in_file, kernel_type, packed_bytes, panel_bytes, panel_count
@@ -45,7 +46,9 @@ class Panels:
         for tensor, count in zip(tensors, matrices, strict=True):
             self.weights[tensor][0] = {
                 "loading": self._loading,
-                "file": self._files[tensor._shard].descriptor if is_in_file(tensor) else -1,
+                "file": host.file_for_c(self._files[tensor._shard].descriptor)
+                if is_in_file(tensor)
+                else -1,
                 "type": kernel_type(tensor),
                 "matrices": count,
                 "rows": tensor.shape[-2],

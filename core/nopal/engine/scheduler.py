@@ -7,7 +7,6 @@ cancel its own job, and a signal handler may do anything. The thread ends when t
 """
 
 import _thread
-import os
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
@@ -17,6 +16,7 @@ from time import perf_counter
 from typing import Any, TypeVar
 from weakref import ref
 
+from nopal import host
 from nopal.engine import numa
 from nopal.engine.job import Job, State
 from nopal.engine.native import lib
@@ -260,4 +260,4 @@ def _after_fork() -> None:
 
 
 _schedulers: list[ref[Scheduler]] = []
-os.register_at_fork(after_in_child=_after_fork)
+host.at_fork(after_in_child=_after_fork)

@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterator, Set
 from pathlib import Path
 from typing import NamedTuple
 
+from nopal import host
+
 ROOT = Path("/")
 BIG_CORE = 0.65  # of the fastest core's capacity
 FAR_NODE = 20  # the firmware's distance to another socket, where a node's own is 10
@@ -65,6 +67,8 @@ def available_memory(root: Path = ROOT) -> int | None:
     """Bytes that can be touched without waking the OOM killer, if the system says."""
     if sys.platform == "darwin" and root == ROOT:
         return apple_memory(_sysctl)
+    if root == ROOT and (told := host.free_memory()) is not None:
+        return told
     free = [1024 * kb for kb in _field(root / "proc/meminfo", "MemAvailable:")]
     for folder in _cgroups(root, "memory"):
         for limit, used, files in (
@@ -118,6 +122,8 @@ def _sysctl(name: str) -> int:
 def _big_cores(root: Path, cpus: Set[int]) -> int:
     if sys.platform == "darwin" and root == ROOT:
         return apple_cores(_sysctl) or len(cpus)
+    if root == ROOT and (told := host.cores()):
+        return told
     folders = {cpu: root / f"sys/devices/system/cpu/cpu{cpu}" for cpu in cpus}
     if not (big := cpus & _cpu_list(root / "sys/devices/cpu_core/cpus")):  # Intel's hybrids
         capacity = {c: max(_numbers(f / "cpu_capacity"), default=1024) for c, f in folders.items()}

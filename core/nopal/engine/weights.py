@@ -3,7 +3,6 @@
 A load waits for no matrix. Steps read what they miss, and packers fill the memory between steps.
 """
 
-import os
 import threading
 import weakref
 import zlib
@@ -11,6 +10,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
+from nopal import host
 from nopal.engine import expansion, memory, numa, placement
 from nopal.engine.panels import Panels
 from nopal.engine.placement import packed_bytes as packed_bytes
@@ -213,5 +213,4 @@ def _in_child() -> None:
 
 
 memory.promises.append(_unfilled)
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_before_fork, after_in_child=_in_child)
+host.at_fork(before=_before_fork, after_in_child=_in_child)

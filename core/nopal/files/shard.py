@@ -9,6 +9,7 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
+from nopal import host
 from nopal.errors import ModelError
 
 
@@ -30,7 +31,7 @@ class Shard:
     @classmethod
     def open(cls, path: Path) -> Self:
         try:
-            descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # a FIFO must not block us
+            descriptor = os.open(path, host.TO_READ)
         except (OSError, ValueError) as error:
             raise ModelError(f"cannot open {path}: {getattr(error, 'strerror', error)}") from error
         if not stat.S_ISREG((opened := os.fstat(descriptor)).st_mode):
@@ -60,7 +61,7 @@ class Shard:
         done = 0
         while done < size:
             try:
-                count = os.preadv(self.descriptor, [data[done:].data], offset + done)
+                count = host.read_at(self.descriptor, data[done:].data, offset + done)
             except OSError as error:
                 raise ModelError(f"cannot read {self.path}: {error.strerror}") from error
             if count == 0:

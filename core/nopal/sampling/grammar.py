@@ -4,10 +4,12 @@ import weakref
 from collections import OrderedDict
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from nopal import host
 from nopal.errors import InputError
 from nopal.imports import importing
 from nopal.sampling.lark import value_grammar
@@ -17,9 +19,7 @@ from nopal.sampling.schemas import Schema
 from nopal.text import Tokenizer
 
 if TYPE_CHECKING:
-    from multiprocessing.connection import Connection
-
-    from nopal.sampling.matchers import Matchers
+    from nopal.sampling.matcher import Link
 
 MAX_IDLE = 128  # processes that wait for a token; past that, the oldest is made again when needed
 _SPECIAL = b"\xff"  # how llguidance marks a token that no text stands for
@@ -62,7 +62,7 @@ class Constraint:
         self._park(link)
         return bool(fits)
 
-    def _resume(self) -> "Connection":
+    def _resume(self) -> "Link":
         """Take the process, with its mask read. An interrupt then drops it, half way or not."""
         if (link := self._grammars._idle.pop(self._key, None)) is None:
             link, self._bits = self._grammars._connect(), None
@@ -74,14 +74,14 @@ class Constraint:
             [self._bits] = self._checked(link)
         return link
 
-    def _park(self, link: "Connection") -> None:
+    def _park(self, link: "Link") -> None:
         idle = self._grammars._idle
         idle[self._key] = link
         with suppress(KeyError):
             while len(idle) > MAX_IDLE:
                 idle.popitem(last=False)
 
-    def _checked(self, link: "Connection", message: object = None) -> list[Any]:
+    def _checked(self, link: "Link", message: object = None) -> list[Any]:
         error, *answer = self._grammars._exchange(link, self._name, message)
         if error:
             raise InputError(f"{self._name} cannot be enforced: {reason(error)}")
@@ -97,8 +97,8 @@ class Grammars:
         self._size = size
         self._pieces: list[bytes] = []
         self._bytes: dict[int, int] = {}
-        self._matchers: Matchers | None = None
-        self._idle: OrderedDict[object, Connection] = OrderedDict()
+        self._matchers: Any = None
+        self._idle: OrderedDict[object, Link] = OrderedDict()
 
     def constraint(self, grammar: str, name: str, schemas: Mapping[str, Schema]) -> Constraint:
         """If the grammar is refused, one of the `schemas` in it is blamed, or else `name`."""
@@ -138,15 +138,20 @@ class Grammars:
                     return ids[start:]
         return [self._bytes[byte] for byte in data if byte in self._bytes]
 
-    def _connect(self) -> "Connection":
+    def _connect(self) -> "Link":
         if self._matchers is None:  # no lock: two threads at worst both start one
             with importing:
                 from nopal.sampling.matchers import Matchers
+
+                start: Any = (
+                    Matchers if host.FORKS else import_module("nopal.sampling.spawned").Spawned
+                )
             ends = sorted(self._end_tokens) or [self._size]  # it needs one, chosen or not
             pieces = list(map(self._piece, range(max(self._size, ends[-1] + 1))))
             self._bytes = {piece[0]: id for id, piece in enumerate(pieces) if len(piece) == 1}
-            self._pieces, self._matchers = pieces, Matchers(pieces, ends)
-        return self._matchers.connect()
+            self._pieces, self._matchers = pieces, start(pieces, ends)
+        link: Link = self._matchers.connect()
+        return link
 
     def _piece(self, token: int) -> bytes:
         tokenizer = self._tokenizer
@@ -156,7 +161,7 @@ class Grammars:
                 return piece
         return _SPECIAL + b"<%d>" % token
 
-    def _exchange(self, link: "Connection", name: str, message: object) -> list[Any]:
+    def _exchange(self, link: "Link", name: str, message: object) -> list[Any]:
         """Send the message, if there is one, and return the next answer."""
         try:
             if message is not None:

@@ -29,9 +29,9 @@ class Matchers:
                 self._control = self._start()
                 descriptors = self._ask()
         except OSError as error:
-            raise _failure(error) from error
+            raise failure(error) from error
         if not descriptors:
-            raise _failure("too many processes or open files")
+            raise failure("too many processes or open files")
         os.set_inheritable(descriptors[0], False)
         return Connection(descriptors[0])
 
@@ -47,11 +47,7 @@ class Matchers:
     def _start(self) -> socket.socket:
         try:
             with importing:  # a fork that held the other end would hide the process's death
-                if find_spec("llguidance") is None:
-                    raise NopalError(
-                        "JSON output and forced tool calls need llguidance, which is in Nopal's "
-                        "optional extra `json`: pip install llguidance"
-                    )
+                check_installed()
                 ours, theirs = socket.socketpair()
                 weakref.finalize(self, ours.close)
                 with theirs:
@@ -75,11 +71,19 @@ class Matchers:
             finally:
                 process.wait()
         except (OSError, EOFError) as error:
-            raise _failure(repr(error)) from error
+            raise failure(repr(error)) from error
         if problem:
-            raise _failure(problem)
+            raise failure(problem)
         return ours
 
 
-def _failure(cause: object) -> NopalError:
+def check_installed() -> None:
+    if find_spec("llguidance") is None:
+        raise NopalError(
+            "JSON output and forced tool calls need llguidance, which is in Nopal's "
+            "optional extra `json`: pip install llguidance"
+        )
+
+
+def failure(cause: object) -> NopalError:
     return NopalError(f"cannot start {sys.executable} to match a schema or grammar: {cause}")

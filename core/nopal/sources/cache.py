@@ -13,6 +13,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from nopal import host
 from nopal.convert import atomic
 from nopal.convert.folder import Progress, source_files
 from nopal.errors import ModelError
@@ -67,7 +68,7 @@ def converted(name: str, folder: Path, type: str, progress: Progress | None) -> 
         for place in root().glob("*/"):
             atomic.remove_abandoned(place)
         _made(name)
-        title = folder.name if name.startswith(os.sep) else re.split("[/@:]", name)[1]
+        title = folder.name if Path(name).is_absolute() else re.split("[/@:]", name)[1]
         with suppress(atomic.AlreadyExistsError):  # another process did it while we waited
             convert_folder(folder, path, type, name=title, progress=progress)
     if lookup(name) != Entry(name, [path]):
@@ -105,9 +106,12 @@ def holds(name: str) -> bool:
 def forget(name: str) -> int:
     """Delete the name's entry and conversion. Return the bytes that they had."""
     freed = 0
-    for file in _stored(name):
+    for file in sorted(_stored(name), key=lambda file: file.suffix == ".json"):  # the entry last
         freed += file.lstat().st_size
-        file.unlink()
+        try:
+            file.unlink()
+        except OSError as error:
+            raise ModelError(f"cannot delete {file}: {host.cause(error)}") from error
     with suppress(OSError):  # something else is in it
         _place(name).rmdir()
     return freed
@@ -145,7 +149,7 @@ def _stored(name: str) -> list[Path]:
 
 
 def _place(name: str) -> Path:
-    key = name if name.startswith(os.sep) else name.lower()  # the hub ignores case
+    key = name if Path(name).is_absolute() else name.lower()  # the hub ignores case
     readable = "".join(c if c.isascii() and c.isalnum() else "-" for c in key.split("/")[-1])
     return root() / f"{readable[:64]}-{_digest(os.fsencode(key))}"
 

@@ -84,7 +84,9 @@ def cached(name: Name) -> list[Snapshot]:
             for revision in repo.revisions:
                 if name.revision in (None, revision.commit_hash, *revision.refs):
                     top = revision.snapshot_path
-                    files = frozenset(str(f.file_path.relative_to(top)) for f in revision.files)
+                    files = frozenset(
+                        f.file_path.relative_to(top).as_posix() for f in revision.files
+                    )
                     found.append(Snapshot(repo.repo_id, revision.commit_hash, files, offline=True))
         found.sort(key=lambda snapshot: -snapshot.folder.stat().st_mtime_ns)
     return found

@@ -66,7 +66,7 @@ def identify(model: str | os.PathLike[str]) -> Path | Name:
                 f"{text:.200} is not a model's address on the Hugging Face hub, such as "
                 "https://huggingface.co/OWNER/REPO; download the file, and give its path"
             )
-    if not may_be_name or os.sep in text or text.lower().endswith(".gguf"):
+    if not may_be_name or re.search(r"[/\\]|^[A-Za-z]:", text) or text.lower().endswith(".gguf"):
         raise ModelError(f"cannot open {path}: {reason}")
     return _refuse_alias(text)
 

@@ -16,7 +16,7 @@ from nopal.convert.folder import (
     module_files,
     weight_names,
 )
-from nopal.errors import ModelError
+from nopal.errors import ModelError, NopalError
 from nopal.imports import importing
 from nopal.sources import cache, choice, companions, hub
 from nopal.sources.hub import Snapshot
@@ -35,7 +35,8 @@ def fetch_model(name: Name, progress: Progress | None, *, refresh: bool) -> Path
             return _checkpoint(snapshot, progress, None)
         files = choice.choose(name, snapshot.files)
         paths = [snapshot.fetch(file, progress) for file in files]
-        if head := companions.choose(snapshot.files, files[0], companions.HEAD):
+        head = companions.choose(snapshot.files, files[0], companions.HEAD)
+        if head and _has_plugin_for_head(paths[0]):
             snapshot.fetch(head, progress)
         return paths
 
@@ -44,6 +45,17 @@ def fetch_model(name: Name, progress: Progress | None, *, refresh: bool) -> Path
         return cache.converted(str(name), found, choice.type_name(name.quant or "Q8_0"), progress)
     cache.remember(str(name), found)
     return found[0]
+
+
+def _has_plugin_for_head(model: Path) -> bool:
+    """A head can be gigabytes, so it is fetched only if the model's own plugin describes one."""
+    with importing:
+        from nopal.files import ModelFile
+        from nopal.hooks.manager import claimant
+
+    with suppress(NopalError), ModelFile(model) as file:
+        return (plugin := claimant(file)) is not None and hasattr(plugin.module, "draft_head")
+    return False
 
 
 def fetch_checkpoint(name: Name, progress: Progress | None, arch: object) -> Path:

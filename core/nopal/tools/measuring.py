@@ -2,7 +2,7 @@
 
 import random
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from statistics import median
 from time import perf_counter
@@ -16,6 +16,7 @@ from nopal.engine.reading import SIZES
 from nopal.errors import ContextError, InputError, ModelError
 from nopal.hooks.manager import hooks_for
 from nopal.hooks.network import build_network
+from nopal.host import peak_ram
 from nopal.runtime.base import read_lora
 from nopal.runtime.loading import load, open_file
 
@@ -26,7 +27,6 @@ _ENGINE_OPTIONS = ("threads", "context", "kv_type", "long_rope")
 
 def measure(
     path: Path,
-    peak_ram: Callable[[], int],
     options: Mapping[str, Any],
     lengths: Sequence[int],
     decode: int,

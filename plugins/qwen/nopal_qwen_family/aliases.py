@@ -29,6 +29,7 @@ ALIASES = {
     "deepseek-r1:8b": "unsloth/DeepSeek-R1-0528-Qwen3-8B-GGUF:Q4_K_M",
     "qwen3:4b-instruct": "unsloth/Qwen3-4B-Instruct-2507-GGUF:Q4_K_M",
     "qwen3:30b-instruct": "unsloth/Qwen3-30B-A3B-Instruct-2507-GGUF:Q4_K_M",
+    "qwen3-vl:4b": "unsloth/Qwen3-VL-4B-Instruct-GGUF:Q4_K_M",
     "qwen3-next:80b": "unsloth/Qwen3-Next-80B-A3B-Instruct-GGUF:Q4_K_M",
     "qwen3-coder:30b": "unsloth/Qwen3-Coder-30B-A3B-Instruct-GGUF:Q4_K_M",
 }

@@ -1,17 +1,17 @@
 """The output of a batch, which is also the only record of how far it has come."""
 
-import fcntl
 import json
 import os
 import re
+import shutil
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from nopal.cli import terminal
-from nopal.convert.atomic import writing
+from nopal.convert.atomic import appending, writing
 from nopal.errors import InputError
 
 Result = dict[str, Any]
@@ -29,20 +29,19 @@ class Results:
         self._resumes = path != "-" and (Path(path).is_file() or not Path(path).exists())
         if self._resumes and source != "-" and Path(path).exists() and Path(path).samefile(source):
             raise InputError(f"{path} is the input; name another file for the results")
+        self._lock = ExitStack()
         try:
+            if self._resumes:
+                self._lock.enter_context(appending(Path(path).resolve()))
             self._file: BinaryIO = (
                 sys.stdout.buffer
                 if path == "-"
                 else Path(path).open("a+b" if self._resumes else "wb")  # noqa: SIM115
             )
-            if self._resumes:
-                fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                if not os.path.samestat(os.fstat(self._file.fileno()), Path(path).stat()):
-                    raise BlockingIOError  # a job has just rewritten it
-        except BlockingIOError:
-            self._file.close()
+        except TimeoutError:
             raise InputError(f"another job is writing {path}") from None
         except OSError as error:
+            self._lock.close()
             raise InputError(f"cannot write {path}: {error.strerror}") from error
 
     def earlier(self) -> Iterator[Result]:
@@ -68,8 +67,9 @@ class Results:
         self._file.flush()
 
     def close(self) -> None:
-        if self._path != "-":
-            self._file.close()
+        with self._lock:
+            if self._path != "-":
+                self._file.close()
 
     def _lines(self) -> Iterator[tuple[bytes, Result | None]]:
         """Each line with its result, which a blank one lacks. Half a last line is left out."""
@@ -91,16 +91,15 @@ class Results:
                 )
 
     def _rewrite(self, stale: Callable[[Result], bool]) -> None:
-        """The new file is locked before it takes the old one's place, whole or not at all."""
-        with writing(Path(self._path).resolve(), replace=True) as draft:
-            os.fchmod(draft.fileno(), os.fstat(self._file.fileno()).st_mode & 0o777)
-            fcntl.flock(draft, fcntl.LOCK_EX)
+        """The new file takes the old one's place, whole or not at all."""
+        path = Path(self._path).resolve()
+        with writing(path, replace=True, mode=0o600) as draft:
+            shutil.copymode(path, draft.name)
             for line, result in self._lines():
                 if result and not stale(result):
                     draft.write(line if line.endswith(b"\n") else line + b"\n")
-            kept = os.dup(draft.fileno())
-        self._file.close()
-        self._file = os.fdopen(kept, "a+b")
+            self._file.close()
+        self._file = path.open("a+b")
 
 
 def _is_ours(value: Any) -> bool:

@@ -8,43 +8,30 @@ from tokenizers import ByteLevelBPETokenizer
 import nopal
 from nopal.testing import Conformance, tiny_model
 
-MARKERS = ("<|end_of_text|>", "<|start_of_role|>", "<|end_of_role|>")
-METADATA = {
-    "{arch}.embedding_scale": 12.0,
-    "{arch}.attention.scale": 0.125,
-    "{arch}.residual_scale": 0.25,
-    "{arch}.logit_scale": 8.0,
-    "tokenizer.ggml.eos_token_id": 3,
-    "tokenizer.ggml.add_bos_token": False,
-    "tokenizer.ggml.add_space_prefix": False,
-}
+TEMPLATE = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "<|im_start|>assistant\n"
+)
 
 
-class TestGranite(Conformance):
-    arch = "granite"
-    end_tokens = MARKERS[:1]
-    prompt = (
-        "<|start_of_role|>system<|end_of_role|>Zero<|end_of_text|>\n"
-        "<|start_of_role|>user<|end_of_role|>One<|end_of_text|>\n"
-        "<|start_of_role|>assistant<|end_of_role|>Two<|end_of_text|>\n"
-        "<|start_of_role|>user<|end_of_role|>Three<|end_of_text|>\n"
-        "<|start_of_role|>assistant<|end_of_role|>"
-    )
+class TestArcee(Conformance):
+    arch = "arcee"
+    end_tokens = ("<|im_end|>",)
 
     def model(self):
-        return tiny_model("granite", control_tokens=MARKERS, metadata=METADATA)
+        model = tiny_model(
+            "arcee",
+            control_tokens=("<|im_start|>", "<|im_end|>"),
+            metadata={"tokenizer.chat_template": TEMPLATE},
+        )
+        model.tensors = {name: t for name, t in model.tensors.items() if "ffn_gate" not in name}
+        return model
 
 
-class TestGraniteWithExperts(TestGranite):
-    def model(self):
-        return tiny_model("granitemoe", experts=4, control_tokens=MARKERS, metadata=METADATA)
-
-
-@pytest.mark.parametrize("model_type", ["granite", "granitemoe"])
-def test_a_converted_model_gives_the_logits_of_transformers(model_type, tmp_path):
+def test_a_converted_model_gives_the_logits_of_transformers(tmp_path):
     torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
     config = transformers.AutoConfig.for_model(
-        model_type,
+        "arcee",
         vocab_size=260,
         hidden_size=64,
         intermediate_size=96,
@@ -54,10 +41,6 @@ def test_a_converted_model_gives_the_logits_of_transformers(model_type, tmp_path
         pad_token_id=0,
         bos_token_id=0,
         eos_token_id=0,
-        embedding_multiplier=3.0,
-        attention_multiplier=0.125,
-        residual_multiplier=0.25,
-        logits_scaling=8.0,
     )
     torch.manual_seed(0)
     original = transformers.AutoModelForCausalLM.from_config(config)

@@ -8,39 +8,40 @@ from tokenizers import ByteLevelBPETokenizer
 import nopal
 from nopal.testing import Conformance, tiny_model
 
-TEMPLATE = (
-    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
-    "<|im_start|>assistant\n"
-)
+END = "<|endoftext|>"
+METADATA = {"tokenizer.ggml.add_bos_token": False, "tokenizer.ggml.add_space_prefix": False}
 
 
-class TestSmolLM3(Conformance):
-    arch = "smollm3"
-    end_tokens = ("<|im_end|>",)
+class TestOlmoe(Conformance):
+    arch = "olmoe"
+    end_tokens = (END,)
+    prompt = (
+        f"{END}<|system|>\nZero\n<|user|>\nOne\n<|assistant|>\nTwo{END}\n"
+        "<|user|>\nThree\n<|assistant|>\n"
+    )
 
     def model(self):
-        return tiny_model(
-            "smollm3",
-            layers=4,
-            tied=True,
-            control_tokens=("<|im_start|>", "<|im_end|>"),
-            metadata={"tokenizer.chat_template": TEMPLATE},
-        )
+        model = tiny_model("olmoe", experts=4, control_tokens=[END], metadata=METADATA)
+        model.add("blk.{layer}.attn_q_norm.weight", 64)
+        model.add("blk.{layer}.attn_k_norm.weight", 32)
+        return model
 
 
 def test_a_converted_model_gives_the_logits_of_transformers(tmp_path):
     torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
     config = transformers.AutoConfig.for_model(
-        "smollm3",
+        "olmoe",
         vocab_size=260,
         hidden_size=64,
         intermediate_size=96,
-        num_hidden_layers=5,
+        num_hidden_layers=2,
         num_attention_heads=4,
         num_key_value_heads=2,
         pad_token_id=0,
         bos_token_id=0,
         eos_token_id=0,
+        num_experts=5,
+        num_experts_per_tok=2,
     )
     torch.manual_seed(0)
     original = transformers.AutoModelForCausalLM.from_config(config)

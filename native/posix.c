@@ -1,3 +1,4 @@
+/* system.h and machine.h on Linux and macOS. */
 #define _GNU_SOURCE
 #include "system.h"
 
