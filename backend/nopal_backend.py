@@ -17,6 +17,13 @@ from scikit_build_core.build import *  # noqa: F403 (the hooks that need no chan
 
 ZIG = "ziglang>=0.17,<0.18"
 
+if TARGET := os.environ.get("NOPAL_TARGET"):  # the wheel's tag, which every hook must agree on
+    os.environ["_PYTHON_HOST_PLATFORM"] = (
+        "win_amd64"
+        if "windows" in TARGET
+        else "_".join(["manylinux", *TARGET.split(".")[1:], TARGET.split("-")[0]])
+    )
+
 
 def get_requires_for_build_wheel(config_settings: Any = None) -> list[str]:
     return [*_needs(), *build.get_requires_for_build_wheel(config_settings)]
@@ -45,7 +52,7 @@ def _needs() -> list[str]:
 
 def _has_compiler() -> bool:
     """Microsoft's lacks the vector types. A Mac has a `cc` that only offers to install one."""
-    if os.environ.get("NOPAL_TARGET"):
+    if TARGET:
         return False
     if os.environ.get("CC"):
         return True
@@ -62,15 +69,11 @@ def _choose_compiler() -> None:
     if (package := find_spec("ziglang")) is None or package.origin is None:
         sys.exit(f"Nopal needs a C compiler, or else this: pip install '{ZIG}' ninja")
     zig = shutil.which("zig", path=Path(package.origin).parent)
-    target = os.environ.get("NOPAL_TARGET") or _own_target()
+    target = TARGET or _own_target()
     machine, system = target.split("-")[:2]
-    if os.environ.get("NOPAL_TARGET"):
-        glibc = "_".join(target.split(".")[1:])
-        tag = "win_amd64" if system == "windows" else f"manylinux_{glibc}_{machine}"
-        os.environ["_PYTHON_HOST_PLATFORM"] = tag
-    os.environ["CC"] = (
-        f'"{zig}" cc -target {target}'  # a target also keeps it from tuning for this CPU
-    )
+    # Naming a target also keeps Zig from tuning for this machine's processor. With -O2,
+    # CMake's probes share the C library that Zig builds for the real thing.
+    os.environ["CC"] = f'"{zig}" cc -target {target} -O2'
     os.environ.pop("CMAKE_C_COMPILER_LAUNCHER", None)  # it has a cache of its own
     names = {"linux": "Linux", "windows": "Windows", "macos": "Darwin"}
     defines = (

@@ -146,7 +146,8 @@ def test_an_output_that_ends_anywhere_is_finished(job):
         assert job.out.read_bytes().startswith(kept)
 
 
-@pytest.mark.parametrize(("stop", "status"), [(signal.SIGKILL, -9), (signal.SIGINT, 130)])
+@pytest.mark.posix
+@pytest.mark.parametrize(("stop", "status"), [(9, -9), (signal.SIGINT, 130)])
 def test_a_stopped_job_is_finished_by_the_same_command(tmp_path, stop, status):
     job = Job(tmp_path, parrot_file(tmp_path / "m.gguf", "la", forever=True, context=1 << 20))
     quick = "".join(request(str(n)) for n in range(30))
@@ -229,6 +230,7 @@ def test_an_adapter_is_known_by_its_contents(tmp_path, path):
     assert len({fingerprint(path, None), of("a"), of("b"), of("a", '{"r": 2}'), of("a")}) == 4
 
 
+@pytest.mark.posix
 def test_an_output_of_the_first_release_is_finished(job, tmp_path, path):
     """This row is as 0.1.0 wrote it, less most of its body."""
     (link := tmp_path / "m.gguf").symlink_to(path)
@@ -243,6 +245,7 @@ def test_an_output_of_the_first_release_is_finished(job, tmp_path, path):
     assert job.out.read_text().startswith(old)
 
 
+@pytest.mark.posix
 def test_a_failed_row_runs_again_once_it_is_mended(job, tmp_path):
     job.out.symlink_to(real := tmp_path / "real.jsonl")
     bad = request("b", messages=user("a"), max_tokens="many") + "oops\n"

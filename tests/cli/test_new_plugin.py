@@ -58,6 +58,7 @@ def test_a_bundled_name_is_free_if_its_module_is(tmp_path):
     assert "already has the architecture 'qwen'" in failure("new-plugin", "qwen-family")
 
 
+@pytest.mark.posix
 def test_nothing_is_overwritten():
     output("new-plugin", "folder")
     kept = [Path("nopal-folder/nopal_folder.py"), Path("nopal-file")]

@@ -1,3 +1,4 @@
+import inspect
 import json
 import re
 
@@ -76,6 +77,10 @@ def test_help_states_the_librarys_defaults():
         if isinstance(option, click.Option)
         and (found := re.search(r"default: ([\d.]+)]", option.help))
     }
+    assert (
+        stated.pop("image_tokens")
+        == inspect.signature(nopal.load).parameters["image_tokens"].default
+    )
     assert len(stated) == 8
     assert stated == {name: getattr(ReplySettings.check({}, 1), name) for name in stated}
 

@@ -122,6 +122,7 @@ def convert_in_a_process(folder, output, fate):
 
 
 @pytest.mark.parametrize("name", ["out.gguf", "another.gguf"])
+@pytest.mark.posix
 def test_a_killed_conversion_leaves_no_model_and_the_next_tidies_up(folder, tmp_path, name):
     output = tmp_path / "out.gguf"
     output.write_bytes(b"precious")
@@ -148,6 +149,7 @@ def test_tidying_spares_a_conversion_that_is_running_and_the_users_files(folder,
     assert set(tmp_path.iterdir()) == {*own, outer, tmp_path / "inner.gguf"}
 
 
+@pytest.mark.posix
 def test_running_out_of_room_harms_nothing(folder, tmp_path):
     output = tmp_path / "out.gguf"
     output.write_bytes(b"precious")

@@ -88,6 +88,7 @@ def test_a_failed_save_leaves_the_old_file(saved, monkeypatch):
     assert not list(file.parent.glob("*.part"))
 
 
+@pytest.mark.posix
 def test_a_file_is_private_and_a_link_to_it_stays_one(saved, tmp_path):
     model, file = saved
     file.chmod(0o644)
@@ -100,6 +101,7 @@ def test_a_file_is_private_and_a_link_to_it_stays_one(saved, tmp_path):
 
 
 @pytest.mark.parametrize("content", [b"my notes", b"NOPAL", b"GGUF" + bytes(99)])
+@pytest.mark.posix
 def test_a_file_that_is_no_session_is_never_replaced(saved, tmp_path, content):
     (other := tmp_path / "other").write_bytes(content)
     (link := tmp_path / "link").symlink_to(other)

@@ -170,7 +170,7 @@ def test_an_embedding_takes_the_librarys_options(model, call):
         ({"n": 0}, "n: "),
         ({"top_logprobs": 2}, "top_logprobs"),
         ({"max_tokens": 1, "max_completion_tokens": 2}, "differ"),
-        ({"messages": user([{"type": "image_url"}])}, "image_url"),
+        ({"messages": user([{"type": "image_url"}])}, "not a data: URL"),
         ({"messages": user("x" * 2000)}, "2010 .* 1024"),
     ],
 )

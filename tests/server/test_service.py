@@ -126,6 +126,7 @@ def test_a_failure_after_a_stream_has_started_reaches_the_client(model):
             list(client.responses.create(model="m", input="Hi", stream=True))
 
 
+@pytest.mark.posix
 def test_sigterm_ends_a_busy_server_cleanly(model):
     command = [*NOPAL, "serve", model.path, "--port", "0", "-q", "-t", "1", "-c", str(1 << 17)]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:

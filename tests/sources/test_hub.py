@@ -118,6 +118,7 @@ def test_a_quantization_of_safetensors_is_converted_if_it_can_be(hub, tensors):
     assert "convert only to F16, BF16, Q8_0" in refusal("me/tensors:IQ2_XS")
 
 
+@pytest.mark.posix
 def test_only_pull_follows_a_new_commit(hub, tensors, tmp_path):
     first = sources.resolve("me/tensors")
     hub.repos["me/tensors"]["README.md"] = b"a commit that changes no weight"
@@ -189,6 +190,7 @@ def test_a_killed_download_is_not_taken_for_a_model(hub, monkeypatch):
     assert sources.resolve("me/big").read_bytes() == data
 
 
+@pytest.mark.posix
 def test_a_download_that_runs_out_of_room_says_so(hub):
     hub.repos["me/big"] = {"big.gguf": bytes(1 << 20)}
     limit = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000));"

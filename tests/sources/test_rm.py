@@ -57,6 +57,7 @@ def test_a_converted_repo_goes_with_its_safetensors_and_older_commits(hub, tmp_p
     assert stored() == {}
 
 
+@pytest.mark.posix
 def test_what_another_program_downloaded_stays(hub):
     theirs = Path(hf_hub_download("me/m", "m-Q4_0.gguf"))
     before = stored()
@@ -69,6 +70,7 @@ def test_what_another_program_downloaded_stays(hub):
     assert cache.entries() == []
 
 
+@pytest.mark.posix
 def test_the_users_files_in_either_cache_stay(tmp_path):
     path = sources.resolve("me/m:Q4_0")
     (entry,) = cache.root().glob("*/entry.json")

@@ -57,6 +57,7 @@ def test_anything_else_is_refused_with_the_files_name(tmp_path, data, message):
         read_text(path)
 
 
+@pytest.mark.posix
 def test_a_file_that_cannot_be_read_is_named(tmp_path):
     for path, reason in ((tmp_path / "absent", "No such file"), (tmp_path, "Is a directory")):
         with pytest.raises(InputError, match=f"cannot read {path}: {reason}"):

@@ -1,6 +1,7 @@
 """Make a package's entry points visible to a child process, without pip or a network."""
 
 import os
+import shutil
 import subprocess
 import sys
 import tomllib
@@ -17,7 +18,7 @@ def install(package, site):
         lines += [f"[{group}]", *(f"{key} = {module}" for key, module in entries.items())]
     (info / "entry_points.txt").write_text("\n".join(lines))
     for module in package.glob("*.py"):
-        (site / module.name).symlink_to(module)
+        shutil.copy(module, site)
 
 
 def python(site, *arguments):

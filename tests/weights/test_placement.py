@@ -91,6 +91,7 @@ def test_the_first_step_keeps_nothing_and_after_the_second_no_matrix_is_read(tmp
         assert (panels.unfilled(), reads(model)) == (0, before)
 
 
+@pytest.mark.posix
 def test_packers_fill_the_memory_of_an_idle_model_which_then_needs_no_file(tmp_path, load):
     path = write(tmp_path, experts=8)
     with nopal.load(path) as model:
@@ -197,6 +198,7 @@ def pair(tmp_path):
 
 
 @pytest.mark.parametrize("harm", HARMLESS)
+@pytest.mark.posix
 def test_a_file_that_keeps_its_bytes_gives_the_old_replies(pair, load, harm):
     with load(pair[0], 0) as model:
         expected = logits(model)
@@ -206,6 +208,7 @@ def test_a_file_that_keeps_its_bytes_gives_the_old_replies(pair, load, harm):
 
 @pytest.mark.parametrize("room", [0, float("inf")])
 @pytest.mark.parametrize("harm", HARMFUL)
+@pytest.mark.posix
 def test_a_file_whose_bytes_change_is_an_error_from_then_on(pair, load, harm, room):
     with load(pair[0], room, threads=2) as model:
         model.session().eval([1])
@@ -215,6 +218,7 @@ def test_a_file_whose_bytes_change_is_an_error_from_then_on(pair, load, harm, ro
                 model.generate("Hello", max_tokens=2)
 
 
+@pytest.mark.posix
 def test_what_packers_read_from_a_changed_file_is_never_used(pair, load):
     with load(pair[0]) as model:
         overwrite(*pair)
@@ -224,6 +228,7 @@ def test_what_packers_read_from_a_changed_file_is_never_used(pair, load):
             model.session().eval([1])
 
 
+@pytest.mark.posix
 def test_a_read_that_fails_once_fails_one_call(pair, load, tmp_path):
     with load(pair[0], 0) as model:
         expected = logits(model)

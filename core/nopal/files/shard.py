@@ -31,7 +31,7 @@ class Shard:
     @classmethod
     def open(cls, path: Path) -> Self:
         try:
-            descriptor = os.open(path, host.TO_READ)
+            descriptor = host.open_to_read(path)
         except (OSError, ValueError) as error:
             raise ModelError(f"cannot open {path}: {getattr(error, 'strerror', error)}") from error
         if not stat.S_ISREG((opened := os.fstat(descriptor)).st_mode):

@@ -8,8 +8,11 @@ from contextlib import suppress
 from pathlib import Path
 
 FORKS = True
-TO_READ = os.O_RDONLY | os.O_NONBLOCK  # a FIFO must not block us
 at_fork = os.register_at_fork
+
+
+def open_to_read(path: Path) -> int:
+    return os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # a FIFO must not block us
 
 
 def read_at(descriptor: int, into: memoryview, offset: int) -> int:

@@ -12,18 +12,30 @@ import os
 import time
 from collections.abc import Callable
 from ctypes import wintypes
+from pathlib import Path
 
 import psutil
 
 FORKS = False
-TO_READ = os.O_RDONLY | os.O_BINARY
 
 _END_OF_FILE, _DENIED, _IN_USE = 38, 5, 32
+_SHARE_READ, _FOLDERS_TOO = 1, 0x02000000
 _read_file = ctypes.WinDLL("kernel32", use_last_error=True).ReadFile
 
 
 def at_fork(**handlers: Callable[[], object]) -> None:
     pass
+
+
+def open_to_read(path: Path) -> int:
+    """Keep writers out, since no time of the file is sure to show that one was at work."""
+    try:
+        handle = _winapi.CreateFile(
+            str(path), _winapi.GENERIC_READ, _SHARE_READ, 0, _winapi.OPEN_EXISTING, _FOLDERS_TOO, 0
+        )
+    except PermissionError:  # one has it already, as when a conversion checks its result
+        return os.open(path, os.O_RDONLY | os.O_BINARY)
+    return msvcrt.open_osfhandle(handle, os.O_RDONLY | os.O_NOINHERIT)
 
 
 def read_at(descriptor: int, into: memoryview, offset: int) -> int:
