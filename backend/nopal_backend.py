@@ -13,9 +13,13 @@ from pathlib import Path
 from typing import Any
 
 from scikit_build_core import build
-from scikit_build_core.build import *  # noqa: F403 (the hooks that need no change)
 
 ZIG = "ziglang>=0.17,<0.18"
+
+build_sdist = build.build_sdist
+get_requires_for_build_sdist = build.get_requires_for_build_sdist
+prepare_metadata_for_build_wheel = build.prepare_metadata_for_build_wheel
+prepare_metadata_for_build_editable = build.prepare_metadata_for_build_editable
 
 if TARGET := os.environ.get("NOPAL_TARGET"):  # the wheel's tag, which every hook must agree on
     os.environ["_PYTHON_HOST_PLATFORM"] = (

@@ -1,6 +1,9 @@
 """Each tower against transformers, from the pixels to the logits."""
 
+import re
 import shutil
+from pathlib import Path
+from types import ModuleType
 
 import numpy as np
 import pytest
@@ -164,3 +167,22 @@ def test_an_outside_plugin_adds_a_tower(converted):
 def test_a_mistake_in_a_tower_is_named(converted, plugin, message):
     with pytest.raises(nopal.NopalError, match=message):
         nopal.load(converted("idefics3"), plugins=[plugin]).chat(asking(picture(9, 9)))
+
+
+def test_the_tower_in_the_docs_runs(converted):
+    page = (Path(__file__).parents[2] / "docs" / "images.md").read_text("utf-8")
+    code = re.findall(r"(?s)```python\n(.*?)```", page)[-1]
+    code = code.replace('"cholla"', '"idefics3"').replace('"mm.0"', '"mm.model.fc"')
+    code = code.replace(
+        "    x = vision.patches()\n", "    x = vision.patches()\n    spare(vision)\n"
+    )
+    example = ModuleType("example")
+    example.spare = lambda vision: [
+        vision.ignore(name, part)
+        for name in ("v.position_embd", "v.post_ln")
+        for part in ("weight", "bias")
+    ]
+    exec(code, vars(example))
+    model = nopal.load(converted("idefics3"), plugins=[example])
+    assert len(prompt_of(model, asking(picture(50, 50)))[1]) == 1
+    assert np.isfinite(first_logits(model, asking(picture(50, 50)))).all()

@@ -58,6 +58,14 @@ def test_every_op_is_listed_with_its_arguments():
     assert [name for name in FUNCTIONS if f"`{name}`" not in section(HOOKS, "Ops")] == []
 
 
+def test_the_ops_keyword_only_arguments_are_marked():
+    for name, arguments in re.findall(r"`(\w+)\((.*?)\)`(?=,| \|)", section(HOOKS, "Ops")):
+        if name in plugin.ops.__all__:
+            parameters = inspect.signature(getattr(plugin.ops, name)).parameters.values()
+            marked = re.findall(r", (\w+)", arguments.partition("*")[2])
+            assert marked == [p.name for p in parameters if p.kind is p.KEYWORD_ONLY], name
+
+
 def test_every_role_is_listed_with_its_name():
     rows = re.findall(r"(?m)^\| `(.*)` \| `(.*)` \|", section(HOOKS, "Roles"))
     assert dict(rows) == defaults.tensor_names()

@@ -1,7 +1,4 @@
-"""Gemma 2, 3 and 4: a norm on each side of each branch, and a window in most layers.
-
-What only Gemma 4 has is in `fourth`. A file's norm weights already include any + 1.
-"""
+"""Gemma 2, 3 and 4: norms on both sides of each branch, whose weights already include any + 1."""
 
 from collections.abc import Generator
 
