@@ -39,12 +39,12 @@ def get_requires_for_build_editable(config_settings: Any = None) -> list[str]:
 
 def build_wheel(*arguments: Any, **options: Any) -> str:
     _choose_compiler()
-    return build.build_wheel(*arguments, **options)
+    return str(build.build_wheel(*arguments, **options))
 
 
 def build_editable(*arguments: Any, **options: Any) -> str:
     _choose_compiler()
-    return build.build_editable(*arguments, **options)
+    return str(build.build_editable(*arguments, **options))
 
 
 def _needs() -> list[str]:
