@@ -2,6 +2,7 @@
 
 shaped_qwen.py moe out.gguf       Qwen3-30B-A3B, cut to 12 of its 48 layers (5 GB)
 shaped_qwen.py hybrid out.gguf    Qwen3.5-0.8B
+shaped_qwen.py head out.gguf      The same, with its draft head
 """
 
 import sys
@@ -12,7 +13,7 @@ from gguf import GGMLQuantizationType as T
 from shaped_model import add_vocabulary, random_rows
 
 kind, path = sys.argv[1:]
-moe, rng = {"moe": True, "hybrid": False}[kind], np.random.default_rng(0)
+moe, rng = {"moe": True, "hybrid": False, "head": False}[kind], np.random.default_rng(0)
 arch, layers, hidden, ffn, heads, kv_heads, head, vocab = (
     ("qwen3moe", 12, 2048, 768, 32, 4, 128, 151936)
     if moe
@@ -31,7 +32,7 @@ def floats(name: str, values: np.ndarray) -> None:
 
 
 keys = {
-    "block_count": layers,
+    "block_count": layers + (kind == "head"),
     "context_length": 32768,
     "embedding_length": hidden,
     "feed_forward_length": ffn,
@@ -53,23 +54,26 @@ else:
         "rope.dimension_count": 64,
     }
     w.add_rope_dimension_sections([11, 11, 10, 0])
+if kind == "head":
+    keys["nextn_predict_layers"] = 1
 for key, value in keys.items():
     w.add_uint32(f"{arch}.{key}", value)
 w.add_name(f"{kind} (random weights)")
 w.add_layer_norm_rms_eps(1e-6)
 w.add_rope_freq_base(1e6 if moe else 1e7)
-add_vocabulary(w, vocab)
+add_vocabulary(w, vocab, ("<|vision_start|>", "<|image_pad|>", "<|vision_end|>"))
+w.add_chat_template("{% for m in messages %}{{ m.content }}{% endfor %}")
 
 matrix("token_embd", vocab, hidden, kind=T.Q4_K if moe else T.Q6_K)
 floats("output_norm.weight", np.ones(hidden))
 if moe:
     matrix("output", vocab, hidden, kind=T.Q6_K)
-for i in range(layers):
+for i in range(keys["block_count"]):
     blk, more = f"blk.{i}.", T.Q6_K if i % 2 else T.Q4_K
     # Small norms before the mixers keep tokens distinct, so that they choose different experts.
     floats(blk + "attn_norm.weight", np.full(hidden, 0.02))
     floats(blk + ("ffn_norm.weight" if moe else "post_attention_norm.weight"), np.ones(hidden))
-    if moe or i % 4 == 3:
+    if moe or i % 4 == 3 or i == layers:
         matrix(blk + "attn_q", heads * head * (1 if moe else 2), hidden)
         matrix(blk + "attn_k", kv_heads * head, hidden)
         matrix(blk + "attn_v", kv_heads * head, hidden, kind=more)
@@ -92,6 +96,10 @@ for i in range(layers):
     matrix(f"{blk}ffn_down{suffix}", *stack, hidden, ffn, kind=more)
     if moe:
         floats(blk + "ffn_gate_inp.weight", rng.normal(0, 0.02, (128, hidden)))
+    if i == layers:
+        matrix(blk + "nextn.eh_proj", hidden, 2 * hidden)
+        for name in ("enorm", "hnorm", "shared_head_norm"):
+            floats(f"{blk}nextn.{name}.weight", np.ones(hidden))
 w.write_header_to_file()
 w.write_kv_data_to_file()
 w.write_tensors_to_file()
