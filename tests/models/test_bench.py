@@ -73,7 +73,7 @@ def test_the_quickest_way_is_chosen_for_each_type_despite_noise(tmp_path):
 
 def test_the_table_has_a_row_for_each_length_given(bench):
     lines = bench("-p", "9,5", "--profile").stdout.splitlines()
-    assert [line.split()[0] for line in lines if "tok/s" in line] == ["5", "9"]
+    assert [line.split()[0] for line in lines if line.count("tok/s") == 2] == ["5", "9"]
     assert sum("linear(ffn_down) + add" in line for line in lines) == 2
 
 

@@ -70,6 +70,7 @@ def convert(
     SOURCE is a folder or an owner/repo with config.json and safetensors, or a GGUF of type F16,
     BF16 or Q8_0: a file or an owner/repo:TYPE. A checkpoint's image tower goes to mmproj-OUT.gguf.
     """
+    from nopal.convert.folder import source_files
     from nopal.convert.pipeline import convert_folder, convert_gguf
     from nopal.convert.tower import convert_tower, tower_conversion
 
@@ -90,6 +91,7 @@ def convert(
             folder = sources.checkpoint_folder(source, progress=progress, arch=arch)
             name = named.repo.partition("/")[2] if isinstance(named, Name) else None
             run = partial(convert_folder, folder, name=name)
+            source_files(folder)  # which explains a folder that holds no model
             if tower_conversion(folder, arch):
                 atomic.check_writable(tower, replace=force)
                 seeing = partial(convert_tower, folder, tower, force=force, arch=arch)

@@ -58,6 +58,9 @@ __all__ = [
     "with_images",
 ]
 
+for _op in (attend, choose_blocks, conv, embed_ngrams, reattend, scan, view):
+    _op.__module__ = __name__  # where users find them, for help() and the list of public names
+
 MAX_CUSTOM_INPUTS = 3
 building: ContextVar[str] = ContextVar("building", default="")  # the plugin and hook at work
 

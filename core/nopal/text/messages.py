@@ -1,4 +1,7 @@
-"""OpenAI-style messages and tools, checked and put into one shape."""
+"""OpenAI-style messages and tools, checked and put into one shape.
+
+The server's requests use pydantic. Here it would add a quarter to a small model's launch.
+"""
 
 import json
 import re
