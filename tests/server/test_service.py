@@ -160,7 +160,7 @@ def test_a_port_that_is_taken_gets_one_clear_message(model):
 
 @pytest.mark.parametrize("path", generating(""))
 def test_every_api_shares_the_queue_and_cancels_on_a_disconnect(held, path):
-    held.steer = lambda wait=held.steer: wait() | {"max_tokens": 9999}
+    held.steer = lambda wait=held.steer: wait() | {"max_tokens": 9999, "seed": 0}  # no early end
     with serving(held, sessions=1, queue=0) as server:
         with closing(server.send("POST", path, generating("Hi")[path] | {"stream": True})):
             assert held.entered.wait(30)
