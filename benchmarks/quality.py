@@ -4,11 +4,13 @@ python benchmarks/quality.py smollm2-f16.gguf /usr/share/common-licenses/GPL-3
 """
 
 import argparse
+import ctypes
 import os
 import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 
+import gguf
 import llama_cpp
 import numpy as np
 
@@ -16,12 +18,23 @@ import nopal
 from nopal.engine.native import kernel_sets
 
 MIXES = ["Q8_0", "Q5_K_M", "Q4_K_M", "Q4_0", "Q4_1", "IQ4_XS", "Q3_K_M", "Q2_K"]
+LOW_BIT = ["IQ3_S", "IQ3_XXS", "IQ2_M", "IQ2_XS", "IQ2_XXS", "IQ1_M", "IQ1_S", "TQ2_0", "TQ1_0"]
 WINDOW = 512
+
+
+def flat_importance(source: Path) -> ctypes.Array:
+    """llama.cpp writes no low-bit type without an importance matrix. All columns count alike."""
+    entry = llama_cpp.llama_model_imatrix_data
+    columns = {t.name: int(t.shape[0]) for t in gguf.GGUFReader(source).tensors}
+    entries = [entry(k.encode(), (ctypes.c_float * n)(*[1] * n), n) for k, n in columns.items()]
+    return (entry * (len(entries) + 1))(*entries)  # an empty one ends the list
 
 
 def quantize(source: Path, mix: str, out: Path) -> Path:
     options = llama_cpp.llama_model_quantize_default_params()
     options.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{mix}")
+    if mix in LOW_BIT:
+        options.imatrix = flat_importance(source)
     if llama_cpp.llama_model_quantize(bytes(source), bytes(out), options):
         raise SystemExit(f"llama.cpp could not quantize to {mix}")
     return out
@@ -56,7 +69,7 @@ def main() -> None:
     parser.add_argument("f16", type=Path)
     parser.add_argument("text", type=Path)
     parser.add_argument("--tokens", type=int, default=1024)
-    parser.add_argument("--mixes", nargs="+", default=MIXES)
+    parser.add_argument("--mixes", nargs="+", default=MIXES + LOW_BIT)
     args = parser.parse_args()
     ids = nopal.load_tokenizer(args.f16).encode(args.text.read_text())[: args.tokens]
     windows = [ids[start : start + WINDOW] for start in range(0, len(ids), WINDOW)]
