@@ -23,7 +23,7 @@ WINDOW = 512
 
 
 def flat_importance(source: Path) -> ctypes.Array:
-    """llama.cpp writes no low-bit type without an importance matrix. All columns count alike."""
+    """llama.cpp needs an importance matrix for most low-bit types. All columns count alike."""
     entry = llama_cpp.llama_model_imatrix_data
     columns = {t.name: int(t.shape[0]) for t in gguf.GGUFReader(source).tensors}
     entries = [entry(k.encode(), (ctypes.c_float * n)(*[1] * n), n) for k, n in columns.items()]
