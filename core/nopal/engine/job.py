@@ -42,6 +42,7 @@ class Job(ABC):
         self.state = State.WAITING  # only `Planner.set_state` changes this
         self.error: BaseException | None = None
         self.first_wanted = 0  # the position of the next row that it takes
+        self.recomputed = 0  # its length when it last started over for lack of memory
         self.suspect = False  # a step failed with it, so it runs alone and without drafts
         self.cancelled = False  # any thread may set this
         self.outbox: SimpleQueue[int] = SimpleQueue()

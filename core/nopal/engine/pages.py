@@ -83,6 +83,12 @@ class PagePool:
             self.prune()
         return page
 
+    def copy(self, page: Page | None, purpose: str) -> Page | None:
+        if page is None:
+            return None
+        ffi.memmove((copy := self.new(page.size, purpose)).memory, page.memory, page.size)
+        return copy
+
     def publish(self, page: Page, parent: Hashable, key: Tokens, tokens: Tokens) -> None:
         """Offer the page's `tokens` to prompts that go on from `parent` with all of `key`."""
         entries = self._index.setdefault(parent, {})

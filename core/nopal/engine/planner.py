@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 from time import perf_counter
+from traceback import clear_frames
 from weakref import ref
 
 from nopal.engine.job import Job, State
@@ -41,6 +42,8 @@ class Planner:
             return
         if state is State.FINISHED:
             job.error = error
+            if error is not None:  # its caller may keep it, and its frames' variables hold pages
+                clear_frames(error.__traceback__)
             if self.users.get(sequence := job.sequence) is job:
                 job.end()
                 if not job.lasting:
@@ -208,19 +211,26 @@ class Planner:
         try:
             self.make_room(job, partial(sequence.grow, count), segments)
         except OutOfMemoryError as error:
-            if not any(other.pages for other in self.users if other is not sequence):
-                need = sequence.layout.bytes_for(end, count)
-                capacity = self._pool.room(need) + self._pool.used
+            if any(other.pages for other in self.users if other is not sequence):
+                return False
+            need = sequence.layout.bytes_for(end, count)
+            if need > (capacity := self._pool.room(need) + self._pool.used):
                 too_large = refusal(need, capacity, f"growing the KV cache to {end} tokens")
-                self.set_state(job, State.FINISHED, too_large if need > capacity else error)
+                self.set_state(job, State.FINISHED, too_large)
+            elif job.recomputed < len(sequence.tokens):
+                # It fits, but not beside a page that it must copy, or those of a dying session.
+                job.recomputed = len(sequence.tokens)
+                self._pool.clear()
+                sequence.forget()
+            else:
+                self.set_state(job, State.FINISHED, error)
             return False
         segments.append(Segment(job, count, max(0, end - job.first_wanted)))
         return True
 
     def _preempt(self, job: Job, planned: set[Job]) -> bool:
         """Take the pages of one sequence, which is computed again when it is needed."""
-        if job.sequence.snapshots:
-            job.sequence.snapshots.clear()
+        if job.sequence.trim():
             return True
         jobs = list(self.jobs)
         resting = [each for each in jobs if each.state is not State.RUNNING]

@@ -96,6 +96,14 @@ class Sequence:
         self.family = repr(family).encode()
         self._hashes = [self.family]  # of all that comes before each page
 
+    def trim(self) -> bool:
+        """Drop its snapshots, and any state that only drafts need. Return whether it had any."""
+        needed = 1 + bool(self.drafts)
+        found = bool(self.snapshots or self._spares[needed:])
+        self.snapshots.clear()
+        del self._spares[needed:]
+        return found
+
     def clear(self) -> None:
         self.tokens, self.spans = [], []
         self.forget()
@@ -194,9 +202,8 @@ class Sequence:
         purpose, pool = f"growing the KV cache to {end} tokens", self._pool
         self._c = self._c if end <= self._writable else None
         for table, size in zip(self.tables, self.layout.page_bytes, strict=True):
-            if self.cached % PAGE and not self._writable and (old := table[self.cached // PAGE]):
-                table[self.cached // PAGE] = copy = pool.new(size, purpose)  # copy on write
-                ffi.memmove(copy.memory, old.memory, size)
+            if self.cached % PAGE and not self._writable:  # copy on write
+                table[self.cached // PAGE] = pool.copy(table[self.cached // PAGE], purpose)
             while len(table) < pages_for(end):
                 table.append(pool.new(size, purpose))
         self._writable = pages_for(end) * PAGE
