@@ -18,12 +18,6 @@ CASES = {
 }
 
 
-@pytest.fixture(autouse=True)
-def cheap_steps(monkeypatch):
-    """What is drafted follows the clock, unless that is left out."""
-    monkeypatch.setattr(StepCost, "record", lambda *_: None)
-
-
 @pytest.mark.parametrize("case", CASES)
 @pytest.mark.parametrize("drafter", ["lookup", "model"])
 def test_a_reply_is_the_same(kind, path, alone, steps, case, drafter):

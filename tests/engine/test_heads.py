@@ -12,7 +12,6 @@ import tiny_transformers as tiny
 from decoders import outcome
 from hf_folders import gguf_contents
 from nopal.convert.pipeline import convert_folder
-from nopal.engine.price import StepCost
 from nopal.hooks import drafting
 from nopal.plugin import DraftHead, hookimpl, ops
 from nopal.runtime.drafts import Drafter
@@ -158,8 +157,7 @@ def test_a_head_is_right_from_the_cache_and_from_a_saved_session(family, guesses
 
 
 @pytest.mark.parametrize("draft_tokens", [None, 2])
-def test_seeds_schemas_and_batches_keep_their_bits(family, draft_tokens, monkeypatch):
-    monkeypatch.setattr(StepCost, "record", lambda *_: None)
+def test_seeds_schemas_and_batches_keep_their_bits(family, draft_tokens):
     path, options, _ = family
     plain = nopal.load(path, draft=None, threads=1)
     model = nopal.load(path, draft_tokens=draft_tokens, threads=3, **options)

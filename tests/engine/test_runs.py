@@ -6,12 +6,6 @@ import nopal
 from decoders import decoder, ids
 from nopal.engine import planner
 from nopal.engine.native import ffi, lib
-from nopal.engine.price import StepCost
-
-
-@pytest.fixture(autouse=True)
-def quick_steps(monkeypatch):
-    monkeypatch.setattr(StepCost, "record", lambda self, *_: setattr(self, "last", 1e-4))
 
 
 @pytest.mark.parametrize("given", [{"temperature": 0}, {"seed": 3, "temperature": 1.5}])

@@ -58,8 +58,7 @@ def test_a_prefix_is_taken_from_the_cache(path):
 
 
 @pytest.mark.parametrize("kind", ["F16", "Q4_0"])
-def test_right_and_wrong_drafts_change_nothing(path, kind, tmp_path, monkeypatch):
-    monkeypatch.setattr("nopal.engine.price.StepCost.record", lambda *_: None)  # it reads a clock
+def test_right_and_wrong_drafts_change_nothing(path, kind, tmp_path):
     draft = convert_folder(path.parent, tmp_path / "draft.gguf", kind, snr_floor=0).path
     with nopal.load(path, threads=2, draft=draft) as model:
         reply = model.generate(LONG[:50], **REPLY)
