@@ -86,6 +86,12 @@ void np_expect(np_weight *w, int matrix, int tokens) {
     np_read_ahead(w->file, offset_of(w, matrix, 0), (size_t)w->rows * w->row_bytes);
 }
 
+void np_keep_matrix(np_weight *w, int matrix, uint8_t *scratch) {
+    if (np_in_memory(w) || !w->places[matrix] || !np_get(&w->loading->keeping)) return;
+    np_expect(w, matrix, 0);
+    for (int panel = 0; panel < panels_of(w); panel++) keep(w, matrix, panel, scratch);
+}
+
 static void pack_weight(np_weight *w, bool in_background, uint8_t *scratch) {
     np_loading *loading = w->loading;
     for (int matrix = 0; matrix < w->matrices && !np_in_memory(w); matrix++)

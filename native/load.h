@@ -21,6 +21,9 @@ void np_read_row(const np_kernels *kernels, np_weight *table, int64_t row, float
 /* Say that so many tokens are about to use a matrix, so that a disk can start on all of it. */
 void np_expect(np_weight *weight, int matrix, int tokens);
 
+/* Pack a matrix into its place, if it has one and steps fill places. */
+void np_keep_matrix(np_weight *weight, int matrix, uint8_t *scratch);
+
 /* Keep background packers off the cores until then, by np_seconds. */
 void np_busy_until(double time);
 

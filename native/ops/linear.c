@@ -91,6 +91,20 @@ static void expect_matrix(const void *context, int index, int thread) {
     (void)thread, np_expect(p->op->matrices[index % p->op->count].weight, items.expert, items.count);
 }
 
+static void keep_expert(const void *context, int index, int thread) {
+    const plan *p = context;
+    uint8_t *scratch = np_scratch(p->stage, thread) + panel_start(p->stage);
+    np_keep_matrix(p->op->matrices[index / p->op->experts].weight, index % p->op->experts, scratch);
+}
+
+/* A long prompt brings nearly all experts into memory, but the last layer runs only its wanted rows.
+ * Unless that layer's are packed too, the reply stalls on them one by one. */
+static void keep_skipped_experts(const plan *p) {
+    int skipped = p->stage->step->tokens - p->stage->rows;
+    if (p->op->experts && skipped * p->choices >= 4 * p->op->experts && panel_scratch(p->op))
+        np_parallel(p->stage->pool, p->op->count * p->op->experts, keep_expert, p);
+}
+
 /* A panel of a matrix, and its products with a job's items. */
 typedef struct {
     int matrix, panel;
@@ -169,8 +183,9 @@ static void cut_into_jobs(plan *p, int each) {
 }
 
 static void run(const np_stage *stage) {
-    if (!stage->rows) return;
     plan p = plan_of(stage);
+    keep_skipped_experts(&p);
+    if (!stage->rows) return;
     uint8_t *data = stage->shared;
     for (int m = 0; m < p.op->count; m++) {
         int first = first_of_type(p.op, m);

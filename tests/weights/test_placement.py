@@ -91,6 +91,19 @@ def test_the_first_step_keeps_nothing_and_after_the_second_no_matrix_is_read(tmp
         assert (panels.unfilled(), reads(model)) == (0, before)
 
 
+@pytest.mark.parametrize("length, whole", [(3, False), (40, True)])
+def test_a_long_prompt_leaves_no_expert_of_the_last_layer_to_read(tmp_path, load, length, whole):
+    path = write(tmp_path, experts=16, tied=True)
+    with load(path, threads=3) as model, nopal.load(path) as expected:
+        session, weights = model.session(), weights_of(model)._panels.weights
+        session.eval([1])
+        row = session.eval(IDS[:length])
+        last = [w.missing for tensor, w in weights.items() if tensor.name.startswith("blk.1.")]
+        assert (sum(last) == 0) == whole
+        assert np.array_equal(row, expected.session().eval([1, *IDS[:length]]))
+        assert np.array_equal(logits(model), logits(expected))
+
+
 @pytest.mark.posix
 def test_packers_fill_the_memory_of_an_idle_model_which_then_needs_no_file(tmp_path, load):
     path = write(tmp_path, experts=8)
