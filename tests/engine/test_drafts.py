@@ -1,6 +1,7 @@
 """Speculation changes no token and no log-probability."""
 
 import pickle
+import random
 from types import SimpleNamespace
 
 import pytest
@@ -33,6 +34,42 @@ def test_a_reply_is_the_same(kind, path, alone, steps, case, drafter):
     assert reply.stats.decode_steps == 89
     if kind == "long rope" and drafter == "lookup":
         assert not any(start < SWITCH < end for start, end in spans)
+
+
+@pytest.fixture
+def timed(monkeypatch, untimed_steps):
+    """Gives a model these functions' results as the seconds of its guesses and its steps."""
+
+    def timing(model, guess, step):
+        def record(cost, rows, _):
+            untimed_steps(cost, rows, guess() if cost is model._base.guess_cost else step(rows))
+
+        monkeypatch.setattr(StepCost, "record", record)
+        return model
+
+    return timing
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_reply_is_the_same_however_long_steps_take(path, alone, timed, seed):
+    given, draw = options(max_tokens=90, top_k=3, logit_bias=FEW), random.Random(seed).uniform
+    expected = outcome(alone.generate(ids(30), **given))
+    with nopal.load(path, draft=path) as model:
+        timed(model, lambda: 10 ** draw(-4, -1), lambda _: 10 ** draw(-4, -1))
+        assert outcome(model.generate(ids(30), **given)) == expected
+
+
+@pytest.mark.parametrize(
+    "guesses, pays",
+    [([0.001], True), ([5, 0.001], True), ([0.001] * 5 + [5, 0.001], True), ([0.04], False)],
+    ids=["cheap", "a stall at first", "a stall later", "dear"],
+)
+def test_a_draft_model_is_used_while_its_usual_guess_pays(tmp_path, timed, guesses, pays):
+    path, seconds = decoder("plain").write(tmp_path / "m.gguf"), iter(guesses)
+    with nopal.load(path, draft=path) as model:
+        timed(model, lambda: next(seconds, guesses[-1]), lambda rows: 0.02 + 0.001 * rows)
+        stats = model.generate(ids(9), **options(max_tokens=100, temperature=5, top_k=40)).stats
+    assert stats.accepted_tokens > 70 if pays else stats.drafted_tokens < 20
 
 
 def test_a_stream_and_a_session_are_the_same(model, alone):

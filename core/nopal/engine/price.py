@@ -1,6 +1,7 @@
 """Whether one more drafted token repays the wider step that it makes."""
 
 _FIRST_SLOPE = 0.16
+_FIRST_STEPS = 3
 _WEIGHT = 0.2  # of the latest step, in each running mean
 
 
@@ -10,12 +11,21 @@ class StepCost:
     def __init__(self) -> None:
         self.slope = _FIRST_SLOPE
         self.one = self.last = 0.0  # seconds
+        self._timed = 0  # steps of one row
+
+    @property
+    def settled(self) -> bool:
+        """Whether `one` rests on enough steps that it cannot be a single stall."""
+        return self._timed >= _FIRST_STEPS
 
     def record(self, rows: int, seconds: float) -> None:
+        """Noise only ever adds time, so a quicker step is believed sooner than a slower one."""
         self.last = seconds
-        if rows == 1:  # noise only ever adds time, so a quicker step is believed sooner
+        if rows == 1 and not self.settled:
+            self.one, self._timed = min(self.one or seconds, seconds), self._timed + 1
+        elif rows == 1:
             weight = 2 * _WEIGHT if seconds < self.one else _WEIGHT
-            self.one += (seconds - self.one) * (weight if self.one else 1)
+            self.one += (min(seconds, 2 * self.one) - self.one) * weight
         elif self.one:
             slope = min(max((seconds / self.one - 1) / (rows - 1), 0.02), 0.5)
             self.slope += (slope - self.slope) * _WEIGHT * min(1, rows / 8)

@@ -132,7 +132,7 @@ class Drafter:
     ) -> list[int]:
         drafts, chance, cost = list[int](), 1.0, guesser.cost
         while len(drafts) < most:
-            steps = cost.one / price.seconds if price.seconds else 0
+            steps = cost.one / price.seconds if price.seconds and cost.settled else 0
             if not (self._fixed or price.worth(chance * self._typical.value, steps)):
                 if not drafts:  # let a run of bad luck or a slow moment fade, to be tried again
                     self._typical.value += 0.02 * (_TYPICAL - self._typical.value)
