@@ -25,12 +25,12 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
     parser.add_argument("--draft", help="a model to draft with; the default is nopal's own")
-    parser.add_argument("-r", "--rounds", type=int, default=6)
+    parser.add_argument("-r", "--rounds", type=int, default=12)
     parser.add_argument("--min", nargs="*", default=[], metavar="JOB:GAIN", help="fail below these")
     args = parser.parse_args()
     plain = nopal.load(args.model, draft=None)
     drafting = nopal.load(args.model, **({"draft": args.draft} if args.draft else {}))
-    for model in (plain, drafting):  # a model's first reply also brings its weights into memory
+    for model in (models := (plain, drafting)):  # a first reply also brings its weights into memory
         model.generate("One, two,", max_tokens=16, temperature=0)
     gains = {}
     for job, text in JOBS.items():
@@ -38,7 +38,8 @@ if __name__ == "__main__":
         for seed in range(args.rounds):  # each has other words, so that none can replay the last
             messages = [{"role": "user", "content": f"Task {seed}. {text}"}]
             options = {"max_tokens": 128, "seed": seed, "temperature": 0.3 * (seed % 3)}
-            slow, fast = (model.chat(messages, **options) for model in (plain, drafting))
+            turn = -1 if seed % 2 else 1  # so that neither always goes first
+            slow, fast = [model.chat(messages, **options) for model in models[::turn]][::turn]
             assert slow.tokens == fast.tokens, f"{job}: speculation changed the reply"
             ratios.append(slow.stats.decode_seconds / fast.stats.decode_seconds)
         gains[job] = statistics.median(ratios)
